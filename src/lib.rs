@@ -1,0 +1,3 @@
+//! Buffers larger than the GPU, paged under a hard budget and a policy of your choice.
+
+pub use um_core::{Error, ErrorKind, Result, parse_size, policy, prefetch};

@@ -1,0 +1,34 @@
+//! The `um` command: parses arguments, runs one subcommand and turns its error into an exit status.
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Buffers larger than the GPU, paged under a hard budget.
+#[derive(Parser)]
+#[command(name = "um", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+fn run(command: Command) -> um::Result<()> {
+    match command {}
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => usage.exit(),
+    };
+    match run(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("um: {error}");
+            ExitCode::from(if error.is_bad_input() { 2 } else { 1 })
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! What a back end provides: memory, copies and fences, with no decisions of its own.
+//!
+//! This interface joins the um crates to each other. The `um` crate does not export it, and it may
+//! change in any release.
+//!
+//! Buffers live in *regions*. A region has up to three kinds of address:
+//!
+//! - a *window* for each device, where frames and in-place host pages are mapped for kernels;
+//! - a *host address*, where committed host pages are always readable and writable, for views;
+//! - on back ends that have one, a *unified address* that anyone may use with no lease or view.
+
+mod file;
+mod quota;
+mod step;
+mod stream;
+
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+pub use file::FileRange;
+pub use quota::Quota;
+pub use step::{Backing, Frame, Locations, RegionId, Span, Step};
+pub use stream::{Fence, Queue, Signal, Stream};
+
+use crate::{Advice, Device, Location, Result};
+
+/// The most devices that one manager can have.
+pub const MAX_DEVICES: usize = 14;
+
+/// The facts about a back end that decisions depend on.
+#[derive(Clone, Debug)]
+pub struct Capabilities {
+    /// How many devices it was opened with.
+    pub devices: usize,
+    /// The smallest page size; a power of two.
+    pub min_page_bytes: u64,
+    /// The page size to derive when the budget is ample.
+    pub best_page_bytes: u64,
+    /// The fewest frames that a device can work with.
+    pub min_frames: u64,
+    /// The most frames that all devices together may have.
+    pub max_frames: u64,
+    /// The size of the regions that ordinary buffers are carved from.
+    pub arena_bytes: u64,
+    /// Whether host pages can be mapped into a window, and frames can be staged in host memory.
+    pub in_place: bool,
+    /// Whether [`Step::Copy`] can go from one device to another.
+    pub peer_copies: bool,
+    /// Whether accesses to the unified address reach the [`FaultHandler`].
+    pub faults: bool,
+    /// Whether every address names one copy that the driver keeps coherent. Copies are then
+    /// hints, and residency is an estimate.
+    pub coherent: bool,
+    /// Whether the host may touch memory while kernels run.
+    pub concurrent: bool,
+}
+
+/// What a back end is told before it is used.
+#[derive(Clone)]
+pub struct Setup {
+    /// The page size; a power of two.
+    pub page_bytes: u64,
+    /// The limit on memory pinned for files and adopted memory: registrations, rings and staged
+    /// frames. The manager charges the staged frames, and the back end the rest.
+    pub pinned: Arc<Quota>,
+    /// Whether the user asked for every operation to be synchronous, for debugging.
+    pub synchronous: bool,
+    /// Where faults go.
+    pub faults: Weak<dyn FaultHandler>,
+}
+
+/// Where a region's bytes are when they are on no device.
+#[derive(Clone, Debug)]
+pub enum Home {
+    /// Host pages that the back end commits one at a time.
+    Pages,
+    /// A range of a file, never written.
+    File(Arc<FileRange>),
+    /// The user's memory at this address, which stays valid until the region is released.
+    Adopted(usize),
+}
+
+/// The addresses of a region's first byte.
+#[derive(Clone, Debug)]
+pub struct Addresses {
+    /// The window of each device.
+    pub windows: Vec<u64>,
+    /// The host address. For a file, a read-only mapping of it.
+    pub host: u64,
+    /// The unified address, if the back end has one.
+    pub unified: Option<u64>,
+}
+
+/// An access to a page that is not mapped for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// A byte of the page, as a [`Span`] address.
+    pub address: u64,
+    /// Who touched it.
+    pub by: Location,
+    /// Whether the access was a write.
+    pub write: bool,
+    /// Whether it came through the window of the device `by`, and not the unified address.
+    pub window: bool,
+}
+
+/// The manager's side of fault service.
+pub trait FaultHandler: Send + Sync {
+    /// Runs the engine and the steps that the fault needs, on the calling thread. They end in a
+    /// [`Step::Expose`] of the page, or a [`Step::Map`] for a fault in a window, even if the engine
+    /// had granted that before: a back end may revoke any mapping at any time.
+    fn fault(&self, fault: Fault) -> Result<()>;
+}
+
+/// The mechanism of one kind of device.
+///
+/// [`execute`](Self::execute) is called by one thread at a time, in the order of the steps. Every
+/// other method may be called by any thread at any time, some under the manager's lock, so
+/// [`create_frame`](Self::create_frame) and [`commit`](Self::commit) must not wait for kernels or
+/// for `execute`. A call that fails must leave everything as it was, or so that repeating the call
+/// completes it. Dropping the back end waits for its work and frees all that it still holds.
+///
+/// # Safety
+///
+/// The manager turns the addresses from [`reserve`](Self::reserve) into slices. They must be valid
+/// as described here, and each step must have exactly its documented effect.
+pub unsafe trait Backend: Any + Send + Sync {
+    /// The name that users choose it by.
+    fn name(&self) -> &'static str;
+
+    /// What it can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// The budget to use when the user sets none: the free memory less headroom.
+    fn default_budget(&self, device: Device) -> Result<u64>;
+
+    /// Called once, before any of the methods below.
+    fn start(&mut self, setup: Setup) -> Result<()>;
+
+    /// Reserves addresses for `bytes` (above 0), rounded up to whole pages. It commits no memory.
+    fn reserve(&self, region: RegionId, bytes: u64, home: Home) -> Result<Addresses>;
+
+    /// Frees a region, with any host pages still committed. Its steps and kernels have finished.
+    fn release(&self, region: RegionId);
+
+    /// Allocates a frame. [`OutOfDeviceMemory`](crate::ErrorKind::OutOfDeviceMemory) makes the
+    /// engine go on with the frames that it has.
+    fn create_frame(&self, frame: Frame) -> Result<()>;
+
+    /// Backs one page of a [`Home::Pages`] region with host memory, of any content.
+    fn commit(&self, page: Span) -> Result<()>;
+
+    /// Frees the host memory of a page that nothing uses.
+    fn decommit(&self, page: Span) -> Result<()>;
+
+    /// Starts a step, ordered after the fences in `after`. Returns a fence that implies them, or
+    /// `None` if the step is complete or has nothing that others must wait for.
+    ///
+    /// After an error the same step is tried again later, and no other step before it. So a copy
+    /// that cannot read its file, which may never succeed, returns [`Fence::failed`] instead.
+    fn execute(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>>;
+
+    /// Passes advice on to a driver that pages by itself. Returns false if the platform lacks it.
+    fn advise(&self, _span: Span, _advice: Advice, _set: bool) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// How many hints of its own the back end dropped because the platform lacks them.
+    fn ignored_hints(&self) -> u64 {
+        0
+    }
+
+    /// Makes a stream.
+    fn create_stream(&self, device: Device) -> Result<Stream>;
+
+    /// Wraps a stream that the caller owns. A back end without such handles returns a stream
+    /// whose work is whatever the calling thread does.
+    ///
+    /// # Safety
+    ///
+    /// `handle` must be a stream of `device` that outlives the result and its clones.
+    unsafe fn borrow_stream(&self, device: Device, handle: u64) -> Result<Stream>;
+
+    /// Whether leases can use this stream.
+    fn accepts(&self, stream: &Stream) -> bool;
+
+    /// Waits for all work on every device, the user's included.
+    fn synchronize(&self) -> Result<()>;
+}

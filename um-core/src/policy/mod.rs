@@ -1,0 +1,106 @@
+//! Eviction policies: the [`Policy`] trait, and the built-in ones by name.
+//!
+//! A policy only advises. The engine checks each answer, so a wrong one, or a panic, costs time
+//! and never data.
+
+mod lru;
+
+use crate::{Error, Result};
+
+/// A page, as a policy knows it.
+///
+/// Pages are numbered densely from 0 in the order of their first use, so a policy can keep its
+/// state in a `Vec`. A number is given to another page only after [`Policy::forget`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Page(u32);
+
+impl Page {
+    /// The page with this number.
+    pub const fn new(index: u32) -> Self {
+        Self(index)
+    }
+
+    /// The page's number.
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The conditions that a policy works under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Setting {
+    /// How many pages fit; at least 1.
+    pub capacity: usize,
+    /// The pipeline depth. Above 0, copies overlap kernels, so misses cost least when they are
+    /// spread evenly in time. At 0 only their number matters.
+    pub depth: usize,
+    /// The seed for any random choice.
+    pub seed: u64,
+}
+
+impl Setting {
+    /// A setting with depth 0 and seed 0.
+    pub const fn new(capacity: usize) -> Self {
+        Self { capacity, depth: 0, seed: 0 }
+    }
+}
+
+/// Chooses which page leaves a full device. Each device has a policy object of its own.
+///
+/// [`configure`](Self::configure) comes first. Then a request for a resident page is one
+/// [`hit`](Self::hit). A request for any other is [`miss`](Self::miss); then, while the device is
+/// full, [`victim`](Self::victim) and [`remove`](Self::remove); then [`insert`](Self::insert),
+/// unless no room was found. A prefetch makes room in the same way and ends in
+/// [`prefetched`](Self::prefetched); the first use of that page is a `hit`.
+///
+/// Equal calls must give equal answers, or a recording will not replay with the same counts.
+pub trait Policy: Send {
+    /// Gives the setting, at the start and whenever the capacity changes. After a cut the engine
+    /// asks for victims until the pages fit.
+    fn configure(&mut self, _setting: Setting) {}
+
+    /// A resident page was requested.
+    fn hit(&mut self, _page: Page) {}
+
+    /// A page that is not resident was requested.
+    fn miss(&mut self, _page: Page) {}
+
+    /// The page became resident.
+    fn insert(&mut self, page: Page);
+
+    /// The page became resident ahead of any request.
+    fn prefetched(&mut self, page: Page) {
+        self.insert(page);
+    }
+
+    /// Names a resident page for which `evictable` is true, or `None` if there is none. The page
+    /// stays resident until [`remove`](Self::remove) is called.
+    fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page>;
+
+    /// The page is no longer resident: it was the victim, or left for another reason.
+    fn remove(&mut self, page: Page);
+
+    /// The page, which is not resident, was freed. Drop any history of it.
+    fn forget(&mut self, _page: Page) {}
+}
+
+type Make = fn() -> Box<dyn Policy>;
+
+const BUILT_IN: &[(&str, Make)] = &[("lru", || Box::<lru::Lru>::default())];
+
+/// The names of the built-in policies that can run live.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    BUILT_IN.iter().map(|(name, _)| *name)
+}
+
+/// Makes a built-in policy. Letter case does not matter.
+pub fn by_name(name: &str) -> Result<Box<dyn Policy>> {
+    match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim())) {
+        Some((_, make)) => Ok(make()),
+        None => Err(Error::invalid(format!(
+            "unknown policy {name:?}; choose one of {}",
+            names().collect::<Vec<_>>().join(", ")
+        ))),
+    }
+}

@@ -1,0 +1,1 @@
+//! Trace replay, cost model and reports for um.

@@ -1,0 +1,1 @@
+//! The fault-driven simulator back end of um.
