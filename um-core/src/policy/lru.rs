@@ -1,31 +1,36 @@
 //! Least recently used.
 
-use ::lru::LruCache;
-
+use super::fifo::Fifo;
 use super::{Page, Policy};
 
-pub(super) struct Lru(LruCache<Page, ()>);
+#[derive(Default)]
+pub(super) struct Lru(Fifo);
 
-impl Default for Lru {
-    fn default() -> Self {
-        Self(LruCache::unbounded())
+impl Lru {
+    /// The most recently used page that is evictable.
+    pub fn newest(&self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
+        self.0.queue.newest_where(&self.0.nodes, evictable)
     }
 }
 
 impl Policy for Lru {
+    #[inline]
     fn hit(&mut self, page: Page) {
-        self.0.promote(&page);
+        self.0.queue.renew(&mut self.0.nodes, page);
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
-        self.0.put(page, ());
+        self.0.insert(page);
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        self.0.iter().rev().map(|(page, ())| *page).find(|page| evictable(*page))
+        self.0.victim(evictable)
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
-        self.0.pop(&page);
+        self.0.remove(page);
     }
 }

@@ -3,7 +3,19 @@
 //! A policy only advises. The engine checks each answer, so a wrong one, or a panic, costs time
 //! and never data.
 
+mod arc;
+mod auto;
+mod clock;
+mod fifo;
+mod lfu;
+mod lirs;
+mod list;
 mod lru;
+mod mru;
+mod queues;
+mod random;
+mod s3fifo;
+mod sieve;
 
 use crate::{Error, Result};
 
@@ -87,7 +99,19 @@ pub trait Policy: Send {
 
 type Make = fn() -> Box<dyn Policy>;
 
-const BUILT_IN: &[(&str, Make)] = &[("lru", || Box::<lru::Lru>::default())];
+const BUILT_IN: &[(&str, Make)] = &[
+    ("auto", || Box::<auto::Auto>::default()),
+    ("fifo", || Box::<fifo::Fifo>::default()),
+    ("lru", || Box::<lru::Lru>::default()),
+    ("mru", || Box::<mru::Mru>::default()),
+    ("clock", || Box::<clock::Clock>::default()),
+    ("sieve", || Box::<sieve::Sieve>::default()),
+    ("lfu", || Box::<lfu::Lfu>::default()),
+    ("arc", || Box::<arc::Arc>::default()),
+    ("lirs", || Box::<lirs::Lirs>::default()),
+    ("s3fifo", || Box::<s3fifo::S3Fifo>::default()),
+    ("random", || Box::<random::Random>::default()),
+];
 
 /// The names of the built-in policies that can run live.
 pub fn names() -> impl Iterator<Item = &'static str> {

@@ -3,7 +3,15 @@
 //! Prefetchers see page addresses (the byte address over the page size), so neighbours in a buffer
 //! have consecutive numbers. Like a policy, a prefetcher only advises.
 
+mod learned;
+mod order;
+mod sequential;
+mod stride;
+
 use crate::{Error, Result};
+
+/// The most pages that a built-in prefetcher names in one prediction.
+const MOST_AHEAD: usize = 1024;
 
 /// The engine's side of a prediction.
 pub trait Lookahead {
@@ -47,7 +55,13 @@ impl Prefetcher for Never {
 
 type Make = fn() -> Box<dyn Prefetcher>;
 
-const BUILT_IN: &[(&str, Make)] = &[("none", || Box::new(Never))];
+const BUILT_IN: &[(&str, Make)] = &[
+    ("auto", || Box::<learned::Learned>::default()),
+    ("none", || Box::new(Never)),
+    ("sequential", || Box::new(sequential::Sequential::new(1))),
+    ("stride", || Box::<stride::Stride>::default()),
+    ("learned", || Box::<learned::Learned>::default()),
+];
 
 /// The names of the built-in prefetchers.
 pub fn names() -> impl Iterator<Item = &'static str> {
