@@ -1,0 +1,157 @@
+//! What the engine has granted at each page of the windows and the unified address.
+//!
+//! What is mapped never exceeds what is granted, but may fall short of it: mappings are shed to
+//! stay under the kernel's limit, and without keys they are closed while another side runs. Such a
+//! page is opened again at its next fault, and the engine never hears of it. A *withheld* grant is
+//! one whose next use the engine must hear of.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use um_core::backend::Locations;
+use um_core::{ErrorKind, Location, Result};
+
+use crate::keys::Keys;
+use crate::store::Memory;
+use crate::sys::Protection;
+use crate::table::{Mapping, Table, remove_range};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) memory: Memory,
+    /// Who may use it; `None` in a window, which is open to any thread.
+    pub(crate) users: Option<Locations>,
+    pub(crate) protection: Protection,
+    pub(crate) withheld: bool,
+}
+
+impl Grant {
+    pub(crate) fn admits(&self, user: Location) -> bool {
+        self.users.is_none_or(|users| users.contains(user))
+    }
+}
+
+pub(crate) struct Access {
+    table: Table,
+    windows: BTreeMap<usize, Grant>,
+    unified: BTreeMap<usize, Grant>,
+    keys: Option<&'static Keys>,
+    /// Without keys: the side that every open unified page admits, if there is one.
+    side: Option<Location>,
+}
+
+impl Access {
+    pub(crate) fn new(page: usize, keys: Option<&'static Keys>) -> Self {
+        let (windows, unified) = Default::default();
+        Self { table: Table::new(page), windows, unified, keys, side: None }
+    }
+
+    pub(crate) fn grant_at(&self, page: usize) -> Option<Grant> {
+        self.windows.get(&page).or_else(|| self.unified.get(&page)).copied()
+    }
+
+    /// The stamp of a page's mapping, if it is as open as its grant allows.
+    pub(crate) fn open_stamp(&self, page: usize) -> Option<u64> {
+        let (mapping, stamp) = self.table.get(page)?;
+        (mapping == self.mapping(self.grant_at(page)?)).then_some(stamp)
+    }
+
+    fn mapping(&self, grant: Grant) -> Mapping {
+        let key = self.keys.zip(grant.users).map(|(keys, users)| keys.admitting(users));
+        Mapping { memory: grant.memory, protection: grant.protection, key }
+    }
+
+    /// Grants pages, given in rising order, and opens those that are not withheld.
+    pub(crate) fn grant(&mut self, pages: &[(usize, Grant)]) -> Result<()> {
+        let open = pages.iter().filter(|(_, grant)| !grant.withheld);
+        if self.side.is_some_and(|side| open.clone().any(|(_, grant)| !grant.admits(side))) {
+            self.side = None;
+        }
+        for (run, first) in self.table.runs(open.map(|(page, grant)| (*page, self.mapping(*grant))))
+        {
+            if self.table.is_crowded() {
+                self.shed()?;
+            }
+            self.with_room(|table| table.map(run.clone(), first))?;
+        }
+        for &(page, grant) in pages {
+            let grants = if grant.users.is_some() { &mut self.unified } else { &mut self.windows };
+            grants.insert(page, grant);
+        }
+        Ok(())
+    }
+
+    /// Ends the grants in `range`.
+    pub(crate) fn revoke(&mut self, range: Range<usize>) -> Result<()> {
+        self.with_room(|table| table.unmap(range.clone()))?;
+        self.forget(range);
+        Ok(())
+    }
+
+    /// Ends the grants of addresses that are about to be unmapped.
+    pub(crate) fn forget(&mut self, range: Range<usize>) {
+        self.table.forget(range.clone());
+        remove_range(&mut self.windows, range.clone());
+        remove_range(&mut self.unified, range);
+    }
+
+    /// Closes a window page until the engine maps it again.
+    pub(crate) fn withhold(&mut self, page: usize) -> Result<()> {
+        self.with_room(|table| table.unmap(page..page + 1))?;
+        self.windows.entry(page).and_modify(|grant| grant.withheld = true);
+        Ok(())
+    }
+
+    /// Closes every unified page until the engine exposes it again.
+    pub(crate) fn withhold_unified(&mut self) -> Result<()> {
+        self.unified.values_mut().for_each(|grant| grant.withheld = true);
+        self.reprotect(|_| false)
+    }
+
+    /// Without keys: opens the unified pages that admit `side`, and closes the rest.
+    pub(crate) fn turn_to(&mut self, side: Location) -> Result<()> {
+        if self.side != Some(side) {
+            self.side = None;
+            self.reprotect(|grant| !grant.withheld && grant.admits(side))?;
+            self.side = Some(side);
+        }
+        Ok(())
+    }
+
+    /// Changes protections only, which keeps the page tables filled.
+    fn reprotect(&mut self, open: impl Fn(&Grant) -> bool) -> Result<()> {
+        let changes = self.unified.iter().filter_map(|(&page, grant)| {
+            let protection = if open(grant) { grant.protection } else { Protection::None };
+            let wanted = self.mapping(Grant { protection, ..*grant });
+            let (present, _) = self.table.get(page)?;
+            (present.memory == wanted.memory && present != wanted).then_some((page, wanted))
+        });
+        for (run, first) in self.table.runs(changes) {
+            if self.table.is_crowded() {
+                return self.shed();
+            }
+            self.table.map(run, first)?;
+        }
+        Ok(())
+    }
+
+    /// The rest of the program may have used up the mappings, so a refusal gets a second try.
+    fn with_room(&mut self, change: impl Fn(&mut Table) -> Result<()>) -> Result<()> {
+        match change(&mut self.table) {
+            Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
+                self.table.unmap_where(|_| true)?;
+                change(&mut self.table)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Gives up mappings, those of leases last.
+    fn shed(&mut self) -> Result<()> {
+        self.table.unmap_where(|page| !self.windows.contains_key(&page))?;
+        if self.table.is_crowded() {
+            self.table.unmap_where(|_| true)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! Executes the engine's steps, each to its end before the next.
+//!
+//! Copies touch aliases only, so they never fault, and they hold no lock. A step is *racing* when
+//! it may have overtaken a kernel (see [`progress`](crate::progress)). It then closes a window page
+//! before reading the memory behind it, which would lose writes, and keeps a new one closed until
+//! it has been filled, which would tear reads.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::{ptr, slice};
+
+use um_core::backend::{Backing, Fence, Span, Step};
+use um_core::{Device, Error, ErrorKind, Location, Result};
+
+use crate::access::Grant;
+use crate::backend::Machine;
+use crate::region::{HostSide, Region};
+use crate::store::Memory;
+use crate::sys::{self, Protection};
+
+impl Machine {
+    pub(crate) fn execute(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>> {
+        let racing = self.progress.before_step(after)?;
+        match *step {
+            Step::Map { device, span, ref backing } => self.map(device, span, backing, racing)?,
+            Step::Unmap { device, span, .. } => {
+                let window = self.region(span)?.window(self.check(device)?, span);
+                self.access.lock().revoke(window)?;
+            }
+            Step::Copy { span, from, to } => return self.copy(span, from, to, racing),
+            Step::Zero { span, at } => self.zero(span, at)?,
+            Step::Expose { span, backing, to, writable } => {
+                let region = self.region(span)?;
+                let memory = self.memory(&region, span, backing)?;
+                let protection = if writable { Protection::Write } else { Protection::Read };
+                let grant = Grant { memory, users: Some(to), protection, withheld: false };
+                self.has_exposed.store(true, SeqCst);
+                self.access.lock().grant(&[(region.unified(span).start, grant)])?;
+            }
+            Step::Conceal { span } => {
+                let unified = self.region(span)?.unified(span);
+                self.access.lock().revoke(unified)?;
+            }
+            Step::DestroyFrame(frame) => self.frames(frame).destroy(frame)?,
+            Step::ReleaseHost(span) => self.decommit(span)?,
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn decommit(&self, span: Span) -> Result<()> {
+        self.region(span)?.host_memory(span)?.discard(span.len() as usize)
+    }
+
+    fn pages(&self, span: Span) -> impl Iterator<Item = Span> + use<> {
+        span.split(self.layout.page as u64)
+    }
+
+    fn memory(&self, region: &Region, page: Span, backing: Backing) -> Result<Memory> {
+        match backing {
+            Backing::Host => region.host_memory(page),
+            Backing::Frame(frame) => self.frames(frame).get(frame),
+        }
+    }
+
+    fn map(&self, device: Device, span: Span, backing: &[Backing], racing: bool) -> Result<()> {
+        let (region, device) = (self.region(span)?, self.check(device)?);
+        let mut access = self.access.lock();
+        let mut grants = Vec::with_capacity(backing.len());
+        for (page, backing) in self.pages(span).zip(backing) {
+            let address = region.window(device, page).start;
+            let memory = self.memory(&region, page, *backing)?;
+            // Mapping a page again is how the engine says that it is ready, after a fault.
+            let again = access.grant_at(address).is_some_and(|old| old.memory == memory);
+            let withheld = racing && !again;
+            if withheld {
+                access.withhold(address)?;
+            }
+            grants.push((
+                address,
+                Grant { memory, users: None, protection: Protection::Write, withheld },
+            ));
+        }
+        access.grant(&grants)
+    }
+
+    /// The start of the window page that holds `piece`, and the piece's distance from it.
+    fn window_page(&self, region: &Region, device: Device, piece: Span) -> (usize, usize) {
+        let within = piece.offset() as usize % self.layout.page;
+        (region.window(device, piece).start - within, within)
+    }
+
+    /// The address for steps to use for `piece`, which lies within one page.
+    fn alias(&self, region: &Region, piece: Span, at: Location) -> Result<*mut u8> {
+        let Location::Device(device) = at else {
+            return Ok((region.host_address() + piece.offset() as usize) as *mut u8);
+        };
+        let (page, within) = self.window_page(region, self.check(device)?, piece);
+        let grant = self.access.lock().grant_at(page);
+        let grant = grant.ok_or_else(|| Error::invalid(format!("{device} has no {piece:?}")))?;
+        Ok((grant.memory.alias + within) as *mut u8)
+    }
+
+    fn writable_alias(&self, region: &Region, piece: Span, at: Location) -> Result<*mut u8> {
+        if at == Location::Host && matches!(region.host, HostSide::File(..)) {
+            return Err(Error::new(ErrorKind::ReadOnly, "a buffer's file is never written"));
+        }
+        self.alias(region, piece, at)
+    }
+
+    /// Closes every window through which a kernel could write to `piece` at `source`.
+    fn close_windows_on(&self, region: &Region, piece: Span, source: *mut u8) -> Result<()> {
+        let mut access = self.access.lock();
+        for device in (0..self.layout.devices).map(Device) {
+            let (page, within) = self.window_page(region, device, piece);
+            if access.grant_at(page).is_some_and(|old| old.memory.alias + within == source as usize)
+            {
+                access.withhold(page)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(
+        &self,
+        span: Span,
+        from: Location,
+        to: Location,
+        racing: bool,
+    ) -> Result<Option<Fence>> {
+        let region = self.region(span)?;
+        let mut failure = None;
+        for piece in self.pages(region.on_host(span)) {
+            let bytes = piece.len() as usize;
+            let source = self.alias(&region, piece, from)?;
+            let target = self.writable_alias(&region, piece, to)?;
+            if racing {
+                self.close_windows_on(&region, piece, source)?;
+            }
+            if let (HostSide::File(file, _), Location::Host) = (&region.host, from) {
+                // SAFETY: the piece lies within a frame's alias, and the engine lets nobody use
+                // these bytes until the step is done.
+                let target = unsafe { slice::from_raw_parts_mut(target, bytes) };
+                if let Err(error) = file.read(piece.offset(), target) {
+                    // The frame must not go on showing its last owner's bytes.
+                    target.fill(0);
+                    failure.get_or_insert(error);
+                }
+            } else if source != target {
+                if to == Location::Host && matches!(region.host, HostSide::Pages(_)) {
+                    sys::populate(target as usize, bytes);
+                }
+                // SAFETY: the piece lies within both memories, which are distinct and stay mapped
+                // while we hold the region and the turn to execute.
+                unsafe { ptr::copy_nonoverlapping(source, target, bytes) };
+            }
+        }
+        Ok(failure.map(Fence::failed))
+    }
+
+    fn zero(&self, span: Span, at: Location) -> Result<()> {
+        let region = self.region(span)?;
+        let large = span.len() as usize >= self.layout.page.min(64 << 10);
+        if let (HostSide::Pages(_), Location::Host, true) = (&region.host, at, large) {
+            // A hole reads as zero, and costs no memory until it is touched.
+            return region.host_memory(span)?.discard(span.len() as usize);
+        }
+        for piece in self.pages(if at == Location::Host { region.on_host(span) } else { span }) {
+            let target = self.writable_alias(&region, piece, at)?;
+            // SAFETY: as for a copy.
+            unsafe { ptr::write_bytes(target, 0, piece.len() as usize) };
+        }
+        Ok(())
+    }
+}
