@@ -1,0 +1,184 @@
+//! The calls on streams and events.
+
+use std::time::Instant;
+
+use super::abi::Out;
+use super::queue::{self, Point, Role, Stream, Work};
+use super::{Driver, Outcome, State, context};
+use crate::Code;
+
+pub(super) const LEGACY: u64 = 1;
+const PER_THREAD: u64 = 2;
+
+pub(super) struct Event {
+    context: u64,
+    timed: bool,
+    recorded: Option<Point>,
+    passed: Option<Instant>,
+}
+
+impl State {
+    /// The stream that a handle means on this thread, if its context is healthy.
+    pub(super) fn stream(&mut self, handle: u64) -> Outcome<u64> {
+        let role = match handle {
+            0 | LEGACY => Role::Legacy,
+            // SAFETY: it has no precondition.
+            PER_THREAD => Role::PerThread(unsafe { libc::pthread_self() }),
+            _ => {
+                let Some(stream) = self.streams.get(&handle).filter(|s| s.is_owned()) else {
+                    return self.refuse(Code::INVALID_HANDLE, format!("{handle:#x} is no stream"));
+                };
+                return self.health(stream.context).map(|()| handle);
+            }
+        };
+        let context = context::current();
+        let known = self.streams.iter().find(|(_, s)| s.context == context && s.role == role);
+        Ok(known.map(|(id, _)| *id).unwrap_or_else(|| {
+            let id = self.new_handle();
+            self.streams.insert(id, Stream::new(context, role));
+            id
+        }))
+    }
+
+    pub(super) fn stream_device(&self, stream: u64) -> usize {
+        self.contexts[&self.streams[&stream].context].device
+    }
+
+    pub(super) fn forget_if_done(&mut self, id: u64) {
+        let stream = &self.streams[&id];
+        if stream.queue.is_empty() && matches!(stream.role, Role::Created { destroyed: true, .. }) {
+            self.streams.remove(&id);
+        }
+    }
+
+    fn event(&mut self, handle: u64) -> Outcome<&mut Event> {
+        let Some(event) = self.events.get(&handle) else {
+            return self.refuse(Code::INVALID_HANDLE, format!("{handle:#x} is no event"));
+        };
+        self.health(event.context)?;
+        self.events.get_mut(&handle).ok_or(Code::INVALID_HANDLE)
+    }
+
+    /// Notes when an event passed, unless it has been recorded again since.
+    pub(super) fn stamp(&mut self, event: u64, recorded_at: u64, now: Instant) {
+        let latest = |event: &&mut Event| event.recorded.is_some_and(|p| p.time == recorded_at);
+        if let Some(event) = self.events.get_mut(&event).filter(latest) {
+            event.passed = Some(now);
+        }
+    }
+}
+
+pub(super) fn create(d: &mut Driver, out: Out<u64>, flags: u32) -> Outcome {
+    d.require(flags <= 1, "cuStreamCreate with unknown flags")?;
+    let handle = d.new_handle();
+    out.put(handle)?;
+    let role = Role::Created { blocking: flags == 0, destroyed: false };
+    d.streams.insert(handle, Stream::new(context::current(), role));
+    Ok(())
+}
+
+pub(super) fn destroy(d: &mut Driver, handle: u64) -> Outcome {
+    let id = d.stream(handle)?;
+    match d.streams.get_mut(&id).map(|stream| &mut stream.role) {
+        Some(Role::Created { destroyed, .. }) => *destroyed = true,
+        _ => return d.refuse(Code::INVALID_HANDLE, "cuStreamDestroy of a default stream"),
+    }
+    d.forget_if_done(id);
+    Ok(())
+}
+
+pub(super) fn id(d: &mut Driver, handle: u64, out: Out<u64>) -> Outcome {
+    out.put(d.stream(handle)? / 16)
+}
+
+pub(super) fn get_context(d: &mut Driver, handle: u64, out: Out<u64>) -> Outcome {
+    let id = d.stream(handle)?;
+    out.put(d.streams[&id].context)
+}
+
+pub(super) fn flags(d: &mut Driver, handle: u64, out: Out<u32>) -> Outcome {
+    let id = d.stream(handle)?;
+    out.put(matches!(d.streams[&id].role, Role::Created { blocking: false, .. }).into())
+}
+
+pub(super) fn synchronize(d: &mut Driver, handle: u64) -> Outcome {
+    let id = d.stream(handle)?;
+    drain(d, id)
+}
+
+pub(super) fn drain(d: &mut Driver, id: u64) -> Outcome {
+    let context = d.streams[&id].context;
+    d.ends(id).into_iter().for_each(|end| queue::finish(d, end));
+    d.health(context)
+}
+
+pub(super) fn query(d: &mut Driver, handle: u64) -> Outcome {
+    let id = d.stream(handle)?;
+    let context = d.streams[&id].context;
+    let done = d.ends(id).into_iter().try_for_each(|end| queue::poll(d, end));
+    d.health(context).and(done)
+}
+
+pub(super) fn wait_event(d: &mut Driver, handle: u64, event: u64, _flags: u32) -> Outcome {
+    let (id, recorded) = (d.stream(handle)?, d.event(event)?.recorded);
+    d.enqueue_after(id, Work::Nothing, Vec::new(), recorded);
+    Ok(())
+}
+
+pub(super) fn host_function(d: &mut Driver, handle: u64, function: u64, data: u64) -> Outcome {
+    let id = d.stream(handle)?;
+    d.require(function != 0, "cuLaunchHostFunc of a null function")?;
+    // SAFETY: the caller passed a `CUhostFn`, whose one pointer travels as this integer does.
+    let function = unsafe { std::mem::transmute::<u64, extern "C" fn(u64)>(function) };
+    d.enqueue(id, Work::HostFunction { function, data }, Vec::new());
+    Ok(())
+}
+
+pub(super) fn create_event(d: &mut Driver, out: Out<u64>, flags: u32) -> Outcome {
+    d.require(flags < 8, "cuEventCreate with unknown flags")?;
+    let handle = d.new_handle();
+    out.put(handle)?;
+    let (context, timed) = (context::current(), flags & 2 == 0);
+    d.events.insert(handle, Event { context, timed, recorded: None, passed: None });
+    Ok(())
+}
+
+pub(super) fn destroy_event(d: &mut Driver, event: u64) -> Outcome {
+    d.event(event)?;
+    d.events.remove(&event);
+    Ok(())
+}
+
+pub(super) fn record(d: &mut Driver, event: u64, handle: u64) -> Outcome {
+    let id = d.stream(handle)?;
+    if d.event(event)?.context != d.streams[&id].context {
+        return d.refuse(Code::INVALID_HANDLE, "cuEventRecord on a stream of another context");
+    }
+    let point = d.enqueue(id, Work::Stamp { event }, Vec::new());
+    let event = d.event(event)?;
+    (event.recorded, event.passed) = (Some(point), None);
+    Ok(())
+}
+
+pub(super) fn query_event(d: &mut Driver, event: u64) -> Outcome {
+    let Event { context, recorded, .. } = *d.event(event)?;
+    let done = recorded.map_or(Ok(()), |point| queue::poll(d, point));
+    d.health(context).and(done)
+}
+
+pub(super) fn synchronize_event(d: &mut Driver, event: u64) -> Outcome {
+    let Event { context, recorded, .. } = *d.event(event)?;
+    if let Some(point) = recorded {
+        queue::finish(d, point);
+    }
+    d.health(context)
+}
+
+pub(super) fn elapsed(d: &mut Driver, milliseconds: Out<f32>, start: u64, end: u64) -> Outcome {
+    let mut passed = |handle| match *d.event(handle)? {
+        Event { timed: true, recorded: Some(_), passed, .. } => passed.ok_or(Code::NOT_READY),
+        _ => d.refuse(Code::INVALID_HANDLE, "cuEventElapsedTime of an untimed or unrecorded event"),
+    };
+    let (start, end) = (passed(start)?, passed(end)?);
+    milliseconds.put(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
+}
