@@ -26,6 +26,8 @@ mod store;
 mod stream;
 mod sys;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use backend::SimBackend;
 pub use launch::launch;

@@ -63,6 +63,11 @@ impl Machine {
 
     fn map(&self, device: Device, span: Span, backing: &[Backing], racing: bool) -> Result<()> {
         let (region, device) = (self.region(span)?, self.check(device)?);
+        for backing in backing {
+            if let Backing::Frame(frame) = *backing {
+                self.frames(frame).prepare(frame)?;
+            }
+        }
         let mut access = self.access.lock();
         let mut grants = Vec::with_capacity(backing.len());
         for (page, backing) in self.pages(span).zip(backing) {
@@ -146,7 +151,7 @@ impl Machine {
                 }
             } else if source != target {
                 if to == Location::Host && matches!(region.host, HostSide::Pages(_)) {
-                    sys::populate(target as usize, bytes);
+                    sys::prepare(target as usize, bytes);
                 }
                 // SAFETY: the piece lies within both memories, which are distinct and stay mapped
                 // while we hold the region and the turn to execute.

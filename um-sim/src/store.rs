@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use um_core::backend::Frame;
 use um_core::{Error, ErrorKind, Result};
 
@@ -114,6 +114,8 @@ struct Slots {
     extents: Vec<Extent>,
     free: Vec<Memory>,
     used: FxHashMap<u32, Memory>,
+    /// The frames that have no memory yet. Creation runs under the manager's lock, so it is quick.
+    hollow: FxHashSet<u32>,
 }
 
 impl Frames {
@@ -137,6 +139,15 @@ impl Frames {
             slots.extents.push(extent);
         };
         slots.used.insert(frame.id, memory);
+        slots.hollow.insert(frame.id);
+        Ok(())
+    }
+
+    /// Gives a frame its memory, before it is first mapped.
+    pub(crate) fn prepare(&self, frame: Frame) -> Result<()> {
+        if self.slots.lock().hollow.remove(&frame.id) {
+            sys::prepare(self.get(frame)?.alias, self.page);
+        }
         Ok(())
     }
 
@@ -150,6 +161,7 @@ impl Frames {
         memory.discard(self.page)?;
         let mut slots = self.slots.lock();
         slots.used.remove(&frame.id);
+        slots.hollow.remove(&frame.id);
         slots.free.push(memory);
         Ok(())
     }

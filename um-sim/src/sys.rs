@@ -26,6 +26,8 @@ pub(crate) enum Protection {
 
 /// Makes a system call that returns -1 on failure, and names the operation in the error.
 pub(crate) fn call(what: &str, bytes: usize, call: impl FnOnce() -> isize) -> Result<usize> {
+    #[cfg(test)]
+    let call = || if crate::tests::call_fails() { -1 } else { call() };
     let cause = match call() {
         -1 => io::Error::last_os_error(),
         result => return Ok(result as usize),
@@ -137,6 +139,21 @@ pub(crate) fn populate(address: usize, bytes: usize) {
     let start = address & !(limits::os_page() - 1);
     // SAFETY: the advice acts like reading the range, and reports what a read would die of.
     unsafe { libc::madvise(start as _, address + bytes - start, libc::MADV_POPULATE_READ) };
+}
+
+/// Gives memory to a range of an alias that is about to be filled. Huge pages make mapping it ten
+/// times cheaper; where the kernel has none to give, this only fills the page tables.
+pub(crate) fn prepare(address: usize, bytes: usize) {
+    const MADV_COLLAPSE: c_int = 25;
+    if (address | bytes).is_multiple_of(HUGE_PAGE) {
+        // The kernel does not collapse a range that is wholly a hole.
+        (address..address + bytes).step_by(HUGE_PAGE).for_each(|start| populate(start, 1));
+        // SAFETY: the advice keeps the contents.
+        if unsafe { libc::madvise(address as _, bytes, MADV_COLLAPSE) } == 0 {
+            return;
+        }
+    }
+    populate(address, bytes);
 }
 
 /// Sleeps while `word` holds `value`. It may return early. Safe in a signal handler.

@@ -57,6 +57,11 @@ impl Table {
         self.pages.get(&page).copied()
     }
 
+    #[cfg(test)]
+    pub(crate) fn splits(&self) -> usize {
+        self.splits
+    }
+
     /// Whether this table should give up mappings before it makes more.
     pub(crate) fn is_crowded(&self) -> bool {
         self.splits > Self::ALLOWANCE && IN_PROCESS.load(Relaxed) >= limits::mappings()
