@@ -108,8 +108,7 @@ impl Service {
         // The thread has now failed twice under one mapping.
         let repeated = access.open_stamp(page) == Some(touch.last_stamp);
         let write = touch.write.filter(|_| self.options.decode_faults).unwrap_or(repeated);
-        let needed = if write { Protection::Write } else { Protection::Read };
-        let grant = grant.filter(|grant| grant.protection >= needed);
+        let grant = grant.filter(|grant| grant.protection >= Protection::open(write));
         match grant {
             Some(_) if repeated => {
                 return Err(Error::invalid("managed memory cannot be run as code"));

@@ -1,9 +1,10 @@
 //! Executes the engine's steps, each to its end before the next.
 //!
 //! Copies touch aliases only, so they never fault, and they hold no lock. A step is *racing* when
-//! it may have overtaken a kernel (see [`progress`](crate::progress)). It then closes a window page
-//! before reading the memory behind it, which would lose writes, and keeps a new one closed until
-//! it has been filled, which would tear reads.
+//! it may have overtaken a kernel (see [`progress`](crate::progress)). It then closes a page's
+//! windows before it copies, which would lose writes, and leaves new mappings closed, since opening
+//! before filling would tear reads. A kernel that still needs the page faults, and the engine
+//! grants it again.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::{ptr, slice};
@@ -27,11 +28,15 @@ impl Machine {
                 self.access.lock().revoke(window)?;
             }
             Step::Copy { span, from, to } => return self.copy(span, from, to, racing),
-            Step::Zero { span, at } => self.zero(span, at)?,
+            Step::Zero { span, at } => self.zero(span, at, racing)?,
+            Step::Regrant { device, span, writable } => self.regrant(device, span, writable)?,
             Step::Expose { span, backing, to, writable } => {
                 let region = self.region(span)?;
                 let memory = self.memory(&region, span, backing)?;
-                let protection = if writable { Protection::Write } else { Protection::Read };
+                if writable {
+                    self.close_windows(&region, span, Some(memory))?;
+                }
+                let protection = Protection::open(writable);
                 let grant = Grant { memory, users: Some(to), protection, withheld: false };
                 self.has_exposed.store(true, SeqCst);
                 self.access.lock().grant(&[(region.unified(span).start, grant)])?;
@@ -73,35 +78,33 @@ impl Machine {
         for (page, backing) in self.pages(span).zip(backing) {
             let address = region.window(device, page).start;
             let memory = self.memory(&region, page, *backing)?;
-            // Mapping a page again is how the engine says that it is ready, after a fault.
-            let again = access.grant_at(address).is_some_and(|old| old.memory == memory);
-            let withheld = racing && !again;
-            if withheld {
-                access.withhold(address)?;
-            }
-            grants.push((
-                address,
-                Grant { memory, users: None, protection: Protection::Write, withheld },
-            ));
+            let protection = Protection::Write;
+            grants.push((address, Grant { memory, users: None, protection, withheld: racing }));
         }
         access.grant(&grants)
     }
 
-    /// The start of the window page that holds `piece`, and the piece's distance from it.
-    fn window_page(&self, region: &Region, device: Device, piece: Span) -> (usize, usize) {
-        let within = piece.offset() as usize % self.layout.page;
-        (region.window(device, piece).start - within, within)
+    /// The start of the window page that holds `piece`.
+    fn window_page(&self, region: &Region, device: Device, piece: Span) -> usize {
+        region.window(device, piece).start - piece.offset() as usize % self.layout.page
+    }
+
+    fn window_grant(&self, region: &Region, device: Device, piece: Span) -> Result<(usize, Grant)> {
+        let page = self.window_page(region, self.check(device)?, piece);
+        let grant = self.access.lock().grant_at(page);
+        Ok((page, grant.ok_or_else(|| Error::invalid(format!("{device} has no {piece:?}")))?))
     }
 
     /// The address for steps to use for `piece`, which lies within one page.
     fn alias(&self, region: &Region, piece: Span, at: Location) -> Result<*mut u8> {
-        let Location::Device(device) = at else {
-            return Ok((region.host_address() + piece.offset() as usize) as *mut u8);
+        let offset = piece.offset() as usize;
+        let address = match at {
+            Location::Host => region.host_address() + offset,
+            Location::Device(device) => {
+                self.window_grant(region, device, piece)?.1.memory.alias + offset % self.layout.page
+            }
         };
-        let (page, within) = self.window_page(region, self.check(device)?, piece);
-        let grant = self.access.lock().grant_at(page);
-        let grant = grant.ok_or_else(|| Error::invalid(format!("{device} has no {piece:?}")))?;
-        Ok((grant.memory.alias + within) as *mut u8)
+        Ok(address as *mut u8)
     }
 
     fn writable_alias(&self, region: &Region, piece: Span, at: Location) -> Result<*mut u8> {
@@ -111,17 +114,29 @@ impl Machine {
         self.alias(region, piece, at)
     }
 
-    /// Closes every window through which a kernel could write to `piece` at `source`.
-    fn close_windows_on(&self, region: &Region, piece: Span, source: *mut u8) -> Result<()> {
+    /// Closes the pages of `span` in every window, unless they show the memory to `keep`.
+    fn close_windows(&self, region: &Region, span: Span, keep: Option<Memory>) -> Result<()> {
         let mut access = self.access.lock();
-        for device in (0..self.layout.devices).map(Device) {
-            let (page, within) = self.window_page(region, device, piece);
-            if access.grant_at(page).is_some_and(|old| old.memory.alias + within == source as usize)
-            {
-                access.withhold(page)?;
+        for piece in self.pages(span) {
+            for device in (0..self.layout.devices).map(Device) {
+                let page = self.window_page(region, device, piece);
+                if access.grant_at(page).is_some_and(|grant| Some(grant.memory) != keep) {
+                    access.withhold(page)?;
+                }
             }
         }
         Ok(())
+    }
+
+    fn regrant(&self, device: Device, span: Span, writable: bool) -> Result<()> {
+        let region = self.region(span)?;
+        let (page, grant) = self.window_grant(&region, device, span)?;
+        if writable {
+            // The other copies are about to go stale, and queued kernels may hold leases on them.
+            self.close_windows(&region, span, Some(grant.memory))?;
+        }
+        let protection = Protection::open(writable);
+        self.access.lock().grant(&[(page, Grant { protection, withheld: false, ..grant })])
     }
 
     fn copy(
@@ -138,7 +153,7 @@ impl Machine {
             let source = self.alias(&region, piece, from)?;
             let target = self.writable_alias(&region, piece, to)?;
             if racing {
-                self.close_windows_on(&region, piece, source)?;
+                self.close_windows(&region, piece, None)?;
             }
             if let (HostSide::File(file, _), Location::Host) = (&region.host, from) {
                 // SAFETY: the piece lies within a frame's alias, and the engine lets nobody use
@@ -161,8 +176,11 @@ impl Machine {
         Ok(failure.map(Fence::failed))
     }
 
-    fn zero(&self, span: Span, at: Location) -> Result<()> {
+    fn zero(&self, span: Span, at: Location, racing: bool) -> Result<()> {
         let region = self.region(span)?;
+        if racing {
+            self.close_windows(&region, span, None)?;
+        }
         let large = span.len() as usize >= self.layout.page.min(64 << 10);
         if let (HostSide::Pages(_), Location::Host, true) = (&region.host, at, large) {
             // A hole reads as zero, and costs no memory until it is touched.

@@ -24,6 +24,12 @@ pub(crate) enum Protection {
     Write,
 }
 
+impl Protection {
+    pub(crate) fn open(writable: bool) -> Self {
+        if writable { Self::Write } else { Self::Read }
+    }
+}
+
 /// Makes a system call that returns -1 on failure, and names the operation in the error.
 pub(crate) fn call(what: &str, bytes: usize, call: impl FnOnce() -> isize) -> Result<usize> {
     #[cfg(test)]

@@ -103,6 +103,10 @@ fn unmap(index: usize, id: u32) -> Step {
     Step::Unmap { device: DEVICE, span: page(index), backing: vec![Backing::Frame(frame(id))] }
 }
 
+fn regrant(index: usize) -> Step {
+    Step::Regrant { device: DEVICE, span: page(index), writable: true }
+}
+
 fn copy_in(index: usize) -> Step {
     Step::Copy { span: page(index), from: Location::Host, to: ON_DEVICE }
 }
@@ -211,7 +215,7 @@ fn a_step_waits_for_its_kernel_when_nothing_faults() {
 #[test]
 fn a_step_overtakes_a_faulting_kernel_and_loses_none_of_its_writes() {
     let rig = Rig::new(|rig, fault| match fault.window {
-        true => rig.run(&[map(0, 0)]),
+        true => rig.run(&[regrant(0)]),
         false => rig.run(&[expose(1, Backing::Host, ON_DEVICE)]),
     });
     let (at, stream) = (rig.addresses().clone(), rig.backend.create_stream(DEVICE).unwrap());
@@ -238,7 +242,7 @@ fn a_window_mapped_during_a_fault_stays_closed_until_it_is_filled() {
     let (mapped, hear) = channel();
     let rig = Rig::new(move |rig, fault| {
         if fault.window {
-            return rig.run(&[map(0, 0)]);
+            return rig.run(&[regrant(0)]);
         }
         rig.run(&[map(0, 0)])?;
         mapped.send(()).unwrap();

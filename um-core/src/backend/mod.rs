@@ -107,8 +107,8 @@ pub struct Fault {
 /// The manager's side of fault service.
 pub trait FaultHandler: Send + Sync {
     /// Runs the engine and the steps that the fault needs, on the calling thread. They end in a
-    /// [`Step::Expose`] of the page, or a [`Step::Map`] for a fault in a window, even if the engine
-    /// had granted that before: a back end may revoke any mapping at any time.
+    /// [`Step::Expose`] of the page, or a [`Step::Regrant`] for a fault in a window, even if the
+    /// engine had granted that before: a back end may revoke any mapping at any time.
     fn fault(&self, fault: Fault) -> Result<()>;
 }
 

@@ -147,9 +147,13 @@ impl Locations {
 /// its window at that span.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Maps whole pages into a window, for reading and writing. They are unmapped, except after a
-    /// fault in the window. `after` holds the frames' last users: the copies and zeroings that
-    /// follow must not write to the frames before those fences.
+    /// Maps whole pages, which are unmapped, into a window for reading and writing. `after` holds
+    /// the frames' last users: the copies and zeroings that follow must not write to the frames
+    /// before those fences.
+    ///
+    /// Once a back end has seen a fault, and so may have skipped a wait, a kernel can be waiting
+    /// for this page before it is filled. From then on this step must only note the backing and
+    /// leave the window revoked, until [`Step::Regrant`].
     Map {
         /// Whose window.
         device: Device,
@@ -183,6 +187,16 @@ pub enum Step {
         span: Span,
         /// Where.
         at: Location,
+    },
+    /// Answers a fault in a window: opens the page's mapping there. The back end must revoke it
+    /// again, in every window, before any later copy or zeroing of that page.
+    Regrant {
+        /// Whose window.
+        device: Device,
+        /// The page.
+        span: Span,
+        /// Whether kernels may write. If not, a write must fault.
+        writable: bool,
     },
     /// Maps one page at the unified address, in place of what was there.
     Expose {
