@@ -14,6 +14,8 @@ enum Kind {
     Absent,
     Lir,
     Hir,
+    /// LIR, but not resident. It keeps its place, so removals do not change which pages are LIR.
+    Away,
 }
 
 /// A page's kind in the low two bits, and above them the time of its last use, or 0.
@@ -25,12 +27,16 @@ impl Stamp {
         Self(time << 2 | kind as u64)
     }
 
+    fn with(self, kind: Kind) -> Self {
+        Self::new(self.time(), kind)
+    }
+
     fn time(self) -> u64 {
         self.0 >> 2
     }
 
     fn kind(self) -> Kind {
-        [Kind::Absent, Kind::Lir, Kind::Hir, Kind::Absent][self.0 as usize & 3]
+        [Kind::Absent, Kind::Lir, Kind::Hir, Kind::Away][self.0 as usize & 3]
     }
 }
 
@@ -67,13 +73,33 @@ impl Lirs {
         self.nodes[page] = Stamp::new(time, kind);
     }
 
+    /// Pages that are away lose their place here, so that no later search passes them again.
+    #[cold]
+    fn lir_victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
+        let mut next = self.lir.oldest();
+        while let Some(page) = next {
+            next = self.nodes.newer(page);
+            if self.nodes[page].kind() == Kind::Away {
+                self.lir.unlink(&mut self.nodes, page);
+                self.nodes[page] = self.nodes[page].with(Kind::Absent);
+            } else if evictable(page) {
+                return Some(page);
+            }
+        }
+        None
+    }
+
     #[inline]
     fn demote_excess(&mut self) {
         while self.lir.len() > self.lir_size
             && let Some(bottom) = self.lir.oldest()
         {
             self.lir.unlink(&mut self.nodes, bottom);
-            self.enter(bottom, self.nodes[bottom].time(), Kind::Hir);
+            let stamp = self.nodes[bottom];
+            match stamp.kind() {
+                Kind::Away => self.nodes[bottom] = stamp.with(Kind::Absent),
+                _ => self.enter(bottom, stamp.time(), Kind::Hir),
+            }
         }
     }
 }
@@ -87,38 +113,49 @@ impl Policy for Lirs {
     }
 
     fn hit(&mut self, page: Page) {
-        if self.nodes[page].kind() == Kind::Lir {
-            self.now += 1;
-            self.lir.renew(&mut self.nodes, page);
-            self.nodes[page] = Stamp::new(self.now, Kind::Lir);
-        } else {
-            self.hir.unlink(&mut self.nodes, page);
-            self.admit(page);
-        }
+        self.insert(page);
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
+        match self.nodes.entry(page).kind() {
+            Kind::Lir | Kind::Away => {
+                self.now += 1;
+                self.lir.renew(&mut self.nodes, page);
+                self.nodes[page] = Stamp::new(self.now, Kind::Lir);
+                return;
+            }
+            Kind::Hir => self.hir.unlink(&mut self.nodes, page),
+            Kind::Absent => {}
+        }
         self.admit(page);
     }
 
     fn prefetched(&mut self, page: Page) {
-        let last = self.nodes.entry(page).time();
-        self.enter(page, last, Kind::Hir);
+        let stamp = *self.nodes.entry(page);
+        match stamp.kind() {
+            Kind::Away => self.nodes[page] = stamp.with(Kind::Lir),
+            _ => self.enter(page, stamp.time(), Kind::Hir),
+        }
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        (self.hir.oldest_where(&self.nodes, evictable))
-            .or_else(|| self.lir.oldest_where(&self.nodes, evictable))
+        self.hir.oldest_where(&self.nodes, evictable).or_else(|| self.lir_victim(evictable))
     }
 
     fn remove(&mut self, page: Page) {
         let stamp = self.nodes[page];
-        let list = if stamp.kind() == Kind::Lir { &mut self.lir } else { &mut self.hir };
-        list.unlink(&mut self.nodes, page);
-        self.nodes[page] = Stamp::new(stamp.time(), Kind::Absent);
+        if stamp.kind() == Kind::Hir {
+            self.hir.unlink(&mut self.nodes, page);
+            self.nodes[page] = stamp.with(Kind::Absent);
+        } else {
+            self.nodes[page] = stamp.with(Kind::Away);
+        }
     }
 
     fn forget(&mut self, page: Page) {
-        *self.nodes.entry(page) = Stamp::default();
+        if std::mem::take(self.nodes.entry(page)).kind() == Kind::Away {
+            self.lir.unlink(&mut self.nodes, page);
+        }
     }
 }

@@ -4,7 +4,7 @@
 //! have consecutive numbers. Like a policy, a prefetcher only advises.
 
 mod learned;
-mod order;
+pub(crate) mod order;
 mod sequential;
 mod stride;
 
@@ -43,6 +43,15 @@ pub trait Prefetcher: Send {
     /// too few. The engine grants at most half of the device.
     fn reach(&self) -> usize {
         1
+    }
+}
+
+/// Names the pages until the engine has enough.
+fn expect_all(ahead: &mut dyn Lookahead, pages: impl Iterator<Item = u64>) {
+    for page in pages.take(MOST_AHEAD) {
+        if !ahead.expect(page) {
+            return;
+        }
     }
 }
 

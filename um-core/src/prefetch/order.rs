@@ -4,15 +4,14 @@
 //! accumulator, a tied weight) is told apart by its place. On a mismatch it jumps to the latest
 //! place where the last three requests occurred, or failing that the last two, or the last one.
 
-use super::{Lookahead, MOST_AHEAD};
-
-const LONGEST_LOG: usize = 1 << 18;
+/// The longest period that can be learned, in requests.
+pub(crate) const LONGEST_LOG: usize = 1 << 18;
 const LONGEST_CONTEXT: usize = 3;
 
-#[derive(Default)]
-pub(super) struct Order {
-    /// A ring: request number `n` is at `n % LONGEST_LOG`.
-    log: Vec<u64>,
+pub(crate) struct Order<T> {
+    /// A ring, with request number `n` at `n & mask`.
+    log: Vec<T>,
+    mask: usize,
     count: usize,
     /// By a context's hash, the place in `log` where it last ended. Entries are checked on use.
     index: Vec<u32>,
@@ -20,34 +19,53 @@ pub(super) struct Order {
     period: usize,
 }
 
-impl Order {
-    /// The request made `back` requests ago, from 1.
-    fn ago(&self, back: usize) -> u64 {
-        self.log[(self.count - back) % LONGEST_LOG]
+impl<T: Copy + Eq + Into<u64>> Order<T> {
+    /// A log of up to `length` requests, a power of two.
+    pub fn new(length: usize) -> Self {
+        Self { log: Vec::new(), mask: length - 1, count: 0, index: Vec::new(), period: 0 }
     }
 
-    /// Logs a request, and returns whether the cursor foresaw it, or `None` if it had no opinion.
-    pub fn observe(&mut self, page: u64) -> Option<bool> {
-        if self.count > 0 && self.ago(1) == page {
-            return None;
-        }
-        let foreseen = (self.period > 0).then(|| self.ago(self.period) == page);
-        if self.log.len() < LONGEST_LOG {
+    /// Where the request made `back` requests ago (from 1) lies in the ring, if it still does.
+    pub fn place(&self, back: usize) -> Option<usize> {
+        (1..=self.log.len()).contains(&back).then(|| (self.count - back) & self.mask)
+    }
+
+    fn ago(&self, back: usize) -> T {
+        self.log[(self.count - back) & self.mask]
+    }
+
+    pub fn latest(&self) -> Option<T> {
+        self.place(1).map(|place| self.log[place])
+    }
+
+    /// How many requests the cursor is behind, if it has a place to follow.
+    pub fn period(&self) -> Option<usize> {
+        (self.period > 0).then_some(self.period)
+    }
+
+    /// What came after the cursor, for one lap.
+    pub fn upcoming(&self) -> impl Iterator<Item = T> {
+        (1..=self.period).rev().map(|back| self.ago(back))
+    }
+
+    /// Logs a request, and returns whether the cursor foresaw it, or `None` if it was lost.
+    pub fn observe(&mut self, page: T) -> Option<bool> {
+        let foreseen = self.period().map(|period| self.ago(period) == page);
+        let here = self.count & self.mask;
+        if here == self.log.len() {
             self.log.push(page);
             self.fit_index();
-        } else {
-            self.log[self.count % LONGEST_LOG] = page;
         }
+        self.log[here] = page;
         self.count += 1;
 
         let lost = foreseen != Some(true);
         if lost {
             self.period = 0;
         }
-        let here = (self.count - 1) % LONGEST_LOG;
         for (shorter, slot) in self.slots(self.count).into_iter().enumerate() {
             let there = std::mem::replace(&mut self.index[slot], here as u32) as usize;
-            let period = (here + LONGEST_LOG - there) % LONGEST_LOG;
+            let period = here.wrapping_sub(there) & self.mask;
             if lost
                 && (1..self.log.len().saturating_sub(shorter)).contains(&period)
                 && (1..=shorter + 1).all(|back| self.ago(back) == self.ago(back + period))
@@ -62,34 +80,20 @@ impl Order {
     fn slots(&self, count: usize) -> [usize; LONGEST_CONTEXT] {
         let mut hash = 1_u64;
         std::array::from_fn(|back| {
-            let page = count.checked_sub(back + 1).map_or(0, |n| self.log[n % LONGEST_LOG]);
+            let page = count.checked_sub(back + 1).map_or(0, |n| self.log[n & self.mask].into());
             hash = (hash.rotate_left(23) ^ page).wrapping_mul(0x9E37_79B9_7F4A_7C15);
             (hash >> 32) as usize & (self.index.len() - 1)
         })
     }
 
     fn fit_index(&mut self) {
-        let wanted = (self.log.len() * 8).clamp(1024, LONGEST_LOG * 2);
+        let wanted = (self.log.len() * 8).max(1024).min(self.mask + 1);
         if wanted > self.index.len() {
             self.index = vec![0; wanted.next_power_of_two()];
             for place in 0..self.count {
                 for slot in self.slots(place + 1) {
                     self.index[slot] = place as u32;
                 }
-            }
-        }
-    }
-
-    /// Whether the cursor has a place to follow.
-    pub fn is_following(&self) -> bool {
-        self.period > 0
-    }
-
-    /// Names what came after the cursor, for one lap at most.
-    pub fn predict(&self, ahead: &mut dyn Lookahead) {
-        for back in (1..=self.period).rev().take(MOST_AHEAD) {
-            if !ahead.expect(self.ago(back)) {
-                return;
             }
         }
     }

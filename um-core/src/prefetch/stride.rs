@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Lookahead, MOST_AHEAD, Prefetcher};
+use super::{Lookahead, Prefetcher, expect_all};
 
 const MOST_LANES: usize = 8;
 
@@ -65,10 +65,6 @@ impl Prefetcher for Stride {
             let start = start.checked_add_signed(offset)?;
             Some(start..start.checked_add(len)?)
         });
-        for page in runs.flatten().take(MOST_AHEAD) {
-            if !ahead.expect(page) {
-                return;
-            }
-        }
+        expect_all(ahead, runs.flatten());
     }
 }

@@ -11,7 +11,7 @@ use crate::policy::list::{List, Nodes};
 use crate::policy::{Page, Policy, Setting};
 
 /// 2^32 over the golden ratio: its multiples fall evenly on the circle, however many are taken.
-const GOLDEN: u32 = 0x9E37_79B9;
+pub(super) const GOLDEN: u32 = 0x9E37_79B9;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
@@ -36,7 +36,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(in crate::policy) struct Forecast {
+pub(super) struct Forecast {
     history: History,
     pacer: Pacer,
     nodes: Nodes<Entry>,
@@ -49,6 +49,8 @@ pub(in crate::policy) struct Forecast {
     deadlines: Heap,
     /// The longest gap that pages without a prediction have lately turned out to have, and when.
     usual: (u32, u32),
+    /// How late pages have lately been, and when that was seen. The whole program is that late.
+    delay: (u32, u32),
     last_rank: u32,
     /// Gaps shorter than this are within one burst of uses.
     brief: u32,
@@ -56,6 +58,27 @@ pub(in crate::policy) struct Forecast {
 }
 
 impl Forecast {
+    /// A forecast that sees one page in `2^thinning`.
+    pub fn sampled(thinning: u32) -> Self {
+        Self { history: History::sampled(thinning), ..Self::default() }
+    }
+
+    /// Whether the latest requests have repeated earlier ones.
+    pub fn is_regular(&self) -> bool {
+        self.history.is_regular()
+    }
+
+    /// Names a victim, for evenly spread misses or for the fewest.
+    pub fn choose(&self, spread: bool, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
+        // A prefetched page that the engine no longer protects was a wrong guess.
+        let wasted = || self.early.oldest_where(&self.nodes, evictable);
+        let picked = || self.picked.newest_where(&self.nodes, evictable);
+        self.overdue(spread, evictable)
+            .or_else(wasted)
+            .or_else(|| spread.then(picked)?)
+            .or_else(|| self.needed_latest(spread, evictable))
+    }
+
     fn request(&mut self, page: Page) {
         let Entry { state, mut streams, mut rank } = *self.nodes.entry(page);
         let loaded = matches!(state, State::Absent | State::Early);
@@ -71,16 +94,23 @@ impl Forecast {
         if let Some(gap) = seen.gap.filter(|&gap| gap >= self.brief) {
             self.pacer.arrive(now, gap, loaded);
             let (usual, since) = self.usual;
-            let unforeseen = loaded || state == State::Unknown;
-            if unforeseen && (gap >= usual || now.wrapping_sub(since) > usual) {
+            if seen.foretold.is_none() && (gap >= usual || now.wrapping_sub(since) > usual) {
                 self.usual = (gap, now);
+            }
+        }
+
+        if let (Some(gap), Some(foretold)) = (seen.gap, seen.foretold) {
+            let late = gap.saturating_sub(foretold);
+            if late <= foretold
+                && (late >= self.delay.0 || now.wrapping_sub(self.delay.1) > 2 * self.brief)
+            {
+                self.delay = (late, now);
             }
         }
 
         let state = match seen.next {
             Some(gap) => {
-                self.latest.set(page, now.wrapping_add(gap));
-                self.deadlines.set(page, !now.wrapping_add(gap + gap / 8 + self.brief));
+                self.schedule(page, gap);
                 if gap >= self.brief && self.pacer.pick(streams) {
                     self.picked.push(&mut self.nodes, page);
                     State::Picked
@@ -97,6 +127,22 @@ impl Forecast {
             }
         };
         self.nodes[page] = Entry { state, streams, rank };
+
+        for (page, wait) in self.history.new_lap() {
+            if self.nodes[page].state == State::Unknown {
+                self.unlist(page);
+                self.nodes[page].state = State::Due;
+            }
+            if matches!(self.nodes[page].state, State::Due | State::Picked) {
+                self.schedule(page, wait);
+            }
+        }
+    }
+
+    fn schedule(&mut self, page: Page, wait: u32) {
+        let due = self.history.now().wrapping_add(wait);
+        self.latest.set(page, due);
+        self.deadlines.set(page, !due.wrapping_add(wait / 32));
     }
 
     fn unlist(&mut self, page: Page) {
@@ -112,12 +158,12 @@ impl Forecast {
     }
 
     /// A page that should have been requested by now.
-    fn overdue(&self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
+    fn overdue(&self, spread: bool, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         let now = self.history.now();
-        let passed = |key: u32| now.wrapping_sub(!key).cast_signed() > 0;
+        let passed = |key: u32| now.wrapping_sub(!key).cast_signed() >= self.delay.0.cast_signed();
         let (usual, since) = self.usual;
         // While a sweep's first pass lasts, its pages are old but nothing has overtaken them.
-        let overtaken = if self.spread { now.wrapping_sub(since) } else { 0 };
+        let overtaken = if spread { now.wrapping_sub(since) } else { 0 };
         let patience = (usual + usual / 8).saturating_add(overtaken);
         self.deadlines.best(passed, evictable).map(|(_, page)| page).or_else(|| {
             (self.unknown.oldest_first(&self.nodes))
@@ -126,20 +172,20 @@ impl Forecast {
         })
     }
 
-    fn needed_latest(&self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
+    fn needed_latest(&self, spread: bool, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         let known = self.latest.best(|_| true, evictable);
         let Some(unknown) = self.unknown.newest_where(&self.nodes, evictable) else {
             return known.map(|(_, page)| page);
         };
         let (usual, since) = self.usual;
         let (now, age) = (self.history.now(), self.history.age(unknown));
-        let first_pass = self.spread && age < now.wrapping_sub(since);
+        let first_pass = spread && age < now.wrapping_sub(since);
         let wait = |due: u32| i64::from(due.wrapping_sub(now).cast_signed());
         match known {
             Some((due, page)) if !first_pass && wait(due) > i64::from(usual) - i64::from(age) => {
                 Some(page)
             }
-            _ if self.spread => self.ranks.best(|_| true, evictable).map(|(_, page)| page),
+            _ if spread => self.ranks.best(|_| true, evictable).map(|(_, page)| page),
             _ => Some(unknown),
         }
     }
@@ -165,13 +211,7 @@ impl Policy for Forecast {
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        // A prefetched page that the engine no longer protects was a wrong guess.
-        let wasted = || self.early.oldest_where(&self.nodes, evictable);
-        let picked = || self.picked.newest_where(&self.nodes, evictable);
-        self.overdue(evictable)
-            .or_else(wasted)
-            .or_else(|| self.spread.then(picked)?)
-            .or_else(|| self.needed_latest(evictable))
+        self.choose(self.spread, evictable)
     }
 
     fn remove(&mut self, page: Page) {

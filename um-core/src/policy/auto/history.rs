@@ -1,51 +1,100 @@
 //! Predicts, at each request, the gap until that page's next request. Time counts requests.
 //!
-//! A request's context is its page and the two requested before it. In a program that repeats
-//! itself the same context is followed by the same gap, however often a cycle uses the page. In a
-//! new context the page's last gap stands in.
+//! The [`Order`] finds the earlier stretch that the requests are repeating, and the gap that
+//! followed the same request there is the prediction. Failing that, the page's last gap stands in.
 
 use crate::policy::Page;
 use crate::policy::list::grown;
+use crate::prefetch::order::{LONGEST_LOG, Order};
 
 /// Longer gaps count as this long, which keeps every due time comparable on a wrapping clock.
-const LONGEST: u32 = 1 << 29;
-const CONTEXTS_PER_PAGE: usize = 32;
-const MOST_CONTEXTS: usize = 1 << 17;
+const LONGEST_GAP: u32 = 1 << 29;
+/// Stands for no prediction after one brief gap.
+const BURST: u32 = u32::MAX;
+const SHORTEST_LOG: usize = 1 << 8;
+const ALWAYS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, Default)]
 struct Record {
+    /// 0 for a page never requested.
     last: u32,
-    /// The gap that ended at `last`, or 0.
-    gap: u32,
-    /// The context at `last`; 0 for a page never requested.
-    context: u32,
+    /// The gap predicted at `last`, or 0; or [`BURST`].
+    next: u32,
 }
 
 /// What one request showed.
 pub(super) struct Seen {
     /// The gap that it ended.
     pub gap: Option<u32>,
+    /// What had been predicted for that gap.
+    pub foretold: Option<u32>,
     /// The gap predicted to follow it.
     pub next: Option<u32>,
 }
 
-#[derive(Default)]
 pub(super) struct History {
     now: u32,
-    recent: [u32; 2],
     records: Vec<Record>,
-    /// Pairs of a context and the gap that followed it, in sets of two, the newer first.
-    table: Vec<[(u32, u32); 2]>,
+    order: Order<u32>,
+    /// For each place in the order's log, the gap that followed that request, or 0.
+    gaps: Vec<u32>,
+    /// The recent share of reuses that came when predicted, or in the known order, out of [`ALWAYS`].
+    regularity: u32,
+    /// How many requests in a row the order has foreseen.
+    streak: usize,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self::sampled(0)
+    }
 }
 
 impl History {
+    /// A history of one page in `2^thinning`. Its log is as much shorter, so that it learns no
+    /// period that the full history cannot.
+    pub fn sampled(thinning: u32) -> Self {
+        let order = Order::new((LONGEST_LOG >> thinning).max(SHORTEST_LOG));
+        Self { now: 0, records: Vec::new(), order, gaps: Vec::new(), regularity: ALWAYS, streak: 0 }
+    }
+
     pub fn now(&self) -> u32 {
         self.now
     }
 
     /// The time since the last request for a page that has had one.
     pub fn age(&self, page: Page) -> u32 {
-        self.records.get(page.index()).map_or(0, |record| self.now.wrapping_sub(record.last))
+        self.now.wrapping_sub(self.records[page.index()].last)
+    }
+
+    pub fn is_regular(&self) -> bool {
+        self.regularity > ALWAYS / 4 * 3
+    }
+
+    /// Once, when the order has followed a new period for long enough to trust it: each page of
+    /// the coming lap, and the time until its first request there. That takes constant time for
+    /// each request followed.
+    pub fn new_lap(&mut self) -> Vec<(Page, u32)> {
+        let Some(period) = self.order.period().filter(|period| self.streak == period / 16 + 8)
+        else {
+            return Vec::new();
+        };
+        let mut repeats = vec![false; period];
+        let mut lap = Vec::new();
+        for (at, page) in self.order.upcoming().enumerate() {
+            let gap = self.order.place(period - at).map_or(0, |place| self.gaps[place]);
+            let record = &mut self.records[page as usize];
+            if !repeats[at] && record.last != 0 {
+                let wait = at as u32 + 1;
+                record.next =
+                    self.now.wrapping_sub(record.last).saturating_add(wait).min(LONGEST_GAP);
+                lap.push((Page(page), wait));
+            }
+            if let Some(repeat) = repeats.get_mut(at + gap as usize) {
+                *repeat = true;
+            }
+        }
+        lap
     }
 
     pub fn forget(&mut self, page: Page) {
@@ -56,47 +105,31 @@ impl History {
     /// which says nothing about the next burst.
     pub fn request(&mut self, page: Page, brief: u32) -> Seen {
         self.now = self.now.wrapping_add(1);
-        let mix = |hash: u64, page: u32| {
-            (hash.rotate_left(23) ^ u64::from(page)).wrapping_mul(0x9E37_79B9_7F4A_7C15)
-        };
-        let context = (mix(self.recent.into_iter().fold(1, mix), page.0) >> 32) as u32 | 1;
-        self.recent = [self.recent[1], page.0];
+        let foreseen = self.order.observe(page.0) == Some(true);
+        self.streak = if foreseen { self.streak.saturating_add(1) } else { 0 };
+        if let Some(here) = self.order.place(1) {
+            *grown(&mut self.gaps, here) = 0;
+        }
 
         let record = grown(&mut self.records, page.index());
         let before = *record;
-        let gap = (before.context != 0).then(|| self.now.wrapping_sub(before.last).min(LONGEST));
-        *record = Record { last: self.now, gap: gap.unwrap_or(0), context };
-        let Some(gap) = gap else { return Seen { gap: None, next: None } };
+        let gap = (before.last != 0).then(|| self.now.wrapping_sub(before.last).min(LONGEST_GAP));
+        *record = Record { last: self.now, next: 0 };
+        let Some(gap) = gap else { return Seen { gap: None, foretold: None, next: None } };
 
-        self.fit_table();
-        self.learn(before.context, gap);
-        let known = self.table[self.set_of(context)].into_iter().find(|entry| entry.0 == context);
-        let telling = gap >= brief || (1..brief).contains(&before.gap);
-        Seen { gap: Some(gap), next: known.map(|entry| entry.1).or(telling.then_some(gap)) }
-    }
-
-    fn set_of(&self, context: u32) -> usize {
-        ((u64::from(context) * self.table.len() as u64) >> 32) as usize
-    }
-
-    fn learn(&mut self, context: u32, gap: u32) {
-        let set = self.set_of(context);
-        let set = &mut self.table[set];
-        if set[0].0 != context {
-            set[1] = set[0];
+        let foretold = (1..BURST).contains(&before.next).then_some(before.next);
+        let regular = foretold.map_or(foreseen, |foretold| gap.abs_diff(foretold) <= gap / 16);
+        self.regularity = self.regularity - self.regularity / 64 + u32::from(regular) * ALWAYS / 64;
+        if let Some(place) = self.order.place(gap as usize + 1) {
+            self.gaps[place] = gap;
         }
-        set[0] = (context, gap);
-    }
-
-    fn fit_table(&mut self) {
-        let sets = (self.records.len() * CONTEXTS_PER_PAGE).min(MOST_CONTEXTS) / 2;
-        if sets > self.table.len() {
-            let larger = vec![Default::default(); sets.next_power_of_two()];
-            for set in std::mem::replace(&mut self.table, larger) {
-                for (context, gap) in set.into_iter().rev().filter(|entry| entry.0 != 0) {
-                    self.learn(context, gap);
-                }
-            }
-        }
+        let repeated = (self.order.period().filter(|&period| period > gap as usize))
+            .and_then(|period| self.order.place(period + 1))
+            .map(|place| self.gaps[place])
+            .filter(|&gap| gap > 0);
+        let telling = gap >= brief || before.next == BURST || (1..brief).contains(&before.next);
+        let next = repeated.or(telling.then_some(gap));
+        self.records[page.index()].next = next.unwrap_or(BURST);
+        Seen { gap: Some(gap), foretold, next }
     }
 }
