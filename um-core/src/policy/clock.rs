@@ -1,24 +1,28 @@
 //! CLOCK: a queue in which a page that was hit gets a second round. The bit is clear on insertion.
 
 use super::fifo::Fifo;
-use super::list::grown;
+use super::marks::Marks;
 use super::{Page, Policy};
 
 #[derive(Default)]
 pub(super) struct Clock {
     ring: Fifo,
-    /// Apart from the links, so that hits touch little memory.
-    referenced: Vec<bool>,
+    marks: Marks<1>,
 }
 
 impl Policy for Clock {
     fn hit(&mut self, page: Page) {
-        self.referenced[page.index()] = true;
+        self.marks.hit(page);
     }
 
     fn insert(&mut self, page: Page) {
-        *grown(&mut self.referenced, page.index()) = false;
+        self.marks.insert(page);
         self.ring.insert(page);
+    }
+
+    fn prefetched(&mut self, page: Page) {
+        self.insert(page);
+        self.marks.prefetched(page);
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
@@ -26,7 +30,7 @@ impl Policy for Clock {
         // The first round clears every bit, so the second finds any evictable page.
         for _ in 0..2 * queue.len() {
             let page = queue.oldest()?;
-            if !std::mem::take(&mut self.referenced[page.index()]) && evictable(page) {
+            if !self.marks.spend(page) && evictable(page) {
                 return Some(page);
             }
             queue.renew(nodes, page);

@@ -6,6 +6,8 @@
 use super::list::{List, Nodes};
 use super::{Page, Policy};
 
+const UNUSED: u32 = 1 << 31;
+
 #[derive(Clone, Copy, Default)]
 struct Bucket {
     count: u64,
@@ -15,7 +17,7 @@ struct Bucket {
 }
 
 pub(super) struct Lfu {
-    /// Each resident page's bucket.
+    /// Each resident page's bucket, with [`UNUSED`] added until a prefetched page is requested.
     nodes: Nodes<u32>,
     /// A ring through bucket 0, which has count 0 and no pages.
     buckets: Vec<Bucket>,
@@ -57,6 +59,10 @@ impl Lfu {
 
 impl Policy for Lfu {
     fn hit(&mut self, page: Page) {
+        if self.nodes[page] & UNUSED != 0 {
+            self.remove(page);
+            return self.insert(page);
+        }
         let id = self.above(self.nodes[page]);
         self.remove(page);
         self.enter(id, page);
@@ -67,6 +73,11 @@ impl Policy for Lfu {
         self.enter(id, page);
     }
 
+    fn prefetched(&mut self, page: Page) {
+        self.insert(page);
+        self.nodes[page] |= UNUSED;
+    }
+
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         let next = |bucket: &&Bucket| Some(&self.buckets[bucket.higher as usize]);
         std::iter::successors(next(&&self.buckets[0]), next)
@@ -75,7 +86,7 @@ impl Policy for Lfu {
     }
 
     fn remove(&mut self, page: Page) {
-        let id = self.nodes[page];
+        let id = self.nodes[page] & !UNUSED;
         self.buckets[id as usize].pages.unlink(&mut self.nodes, page);
         let Bucket { pages, lower, higher, .. } = *self.bucket(id);
         if pages.len() == 0 {

@@ -11,6 +11,7 @@ mod lfu;
 mod lirs;
 mod list;
 mod lru;
+mod marks;
 mod mru;
 mod queues;
 mod random;

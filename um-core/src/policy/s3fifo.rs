@@ -2,7 +2,7 @@
 //! one, a CLOCK with counts up to 3. A page that returns while its ghost lasts (90%) goes straight
 //! to the main queue. Until the first eviction, the small queue overflows into the main one.
 
-use super::list::grown;
+use super::marks::Marks;
 use super::queues::{NONE, Queues};
 use super::{Page, Policy, Setting};
 
@@ -15,8 +15,7 @@ const MOST_HITS: i8 = 3;
 #[derive(Default)]
 pub(super) struct S3Fifo {
     queues: Queues,
-    /// -1 for a prefetched page, whose first hit is no reuse.
-    hits: Vec<i8>,
+    marks: Marks<MOST_HITS>,
     small_size: usize,
     main_size: usize,
     has_evicted: bool,
@@ -27,8 +26,8 @@ impl S3Fifo {
     fn small_victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         for _ in 0..self.queues.len(SMALL) {
             let page = self.queues.oldest(SMALL)?;
-            if self.hits[page.index()] >= PROMOTING_HITS {
-                self.hits[page.index()] = 0;
+            if self.marks.count(page) >= PROMOTING_HITS {
+                self.marks.insert(page);
                 self.queues.put(page, MAIN);
             } else if evictable(page) {
                 return Some(page);
@@ -42,9 +41,7 @@ impl S3Fifo {
     fn main_victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         for _ in 0..(MOST_HITS as usize + 1) * self.queues.len(MAIN) {
             let page = self.queues.oldest(MAIN)?;
-            if self.hits[page.index()] > 0 {
-                self.hits[page.index()] -= 1;
-            } else if evictable(page) {
+            if !self.marks.spend(page) && evictable(page) {
                 return Some(page);
             }
             self.queues.put(page, MAIN);
@@ -60,8 +57,7 @@ impl Policy for S3Fifo {
     }
 
     fn hit(&mut self, page: Page) {
-        let hits = &mut self.hits[page.index()];
-        *hits = (*hits + 1).min(MOST_HITS);
+        self.marks.hit(page);
     }
 
     fn insert(&mut self, page: Page) {
@@ -69,12 +65,12 @@ impl Policy for S3Fifo {
         let queue = if self.queues.of(page) == GHOST || overflows { MAIN } else { SMALL };
         self.queues.put(page, queue);
         self.queues.trim(GHOST, self.main_size);
-        *grown(&mut self.hits, page.index()) = 0;
+        self.marks.insert(page);
     }
 
     fn prefetched(&mut self, page: Page) {
         self.insert(page);
-        self.hits[page.index()] = -1;
+        self.marks.prefetched(page);
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {

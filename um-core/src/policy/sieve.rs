@@ -2,32 +2,37 @@
 //! evicts the first that was not hit since it last passed. Survivors keep their places.
 
 use super::fifo::Fifo;
-use super::list::grown;
+use super::marks::Marks;
 use super::{Page, Policy};
 
 #[derive(Default)]
 pub(super) struct Sieve {
     order: Fifo,
-    visited: Vec<bool>,
+    marks: Marks<1>,
     /// The next page to look at; `None` for the oldest.
     hand: Option<Page>,
 }
 
 impl Policy for Sieve {
     fn hit(&mut self, page: Page) {
-        self.visited[page.index()] = true;
+        self.marks.hit(page);
     }
 
     fn insert(&mut self, page: Page) {
         self.order.insert(page);
-        *grown(&mut self.visited, page.index()) = false;
+        self.marks.insert(page);
+    }
+
+    fn prefetched(&mut self, page: Page) {
+        self.insert(page);
+        self.marks.prefetched(page);
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         for _ in 0..2 * self.order.queue.len() {
             let page = self.hand.or(self.order.queue.oldest())?;
             self.hand = self.order.nodes.newer(page);
-            if !std::mem::take(&mut self.visited[page.index()]) && evictable(page) {
+            if !self.marks.spend(page) && evictable(page) {
                 return Some(page);
             }
         }

@@ -26,7 +26,7 @@ impl Default for Learned {
         Self {
             order: Order::new(LONGEST_LOG),
             stride: Stride::default(),
-            sequential: Sequential::new(2),
+            sequential: Sequential::new(4),
             trust: 0,
             guessed: false,
         }

@@ -7,6 +7,7 @@ mod learned;
 pub(crate) mod order;
 mod sequential;
 mod stride;
+mod tree;
 
 use crate::{Error, Result};
 
@@ -70,6 +71,7 @@ const BUILT_IN: &[(&str, Make)] = &[
     ("sequential", || Box::new(sequential::Sequential::new(1))),
     ("stride", || Box::<stride::Stride>::default()),
     ("learned", || Box::<learned::Learned>::default()),
+    ("tree", || Box::<tree::Tree>::default()),
 ];
 
 /// The names of the built-in prefetchers.

@@ -3,8 +3,8 @@
 use super::{Lookahead, MOST_AHEAD, Prefetcher};
 
 const STREAMS: usize = 16;
-/// A stream that has not advanced for this many leases is at rest.
-const REST: u64 = 8;
+/// A stream that has not advanced while this many other leases opened or advanced one has ended.
+const REST: u64 = 9;
 
 #[derive(Clone, Copy, Default)]
 struct Stream {
@@ -22,6 +22,7 @@ struct Stream {
 pub(super) struct Sequential {
     /// The one that advanced longest ago is first.
     streams: Vec<Stream>,
+    /// Counts the leases that opened or advanced a stream.
     lease: u64,
     /// The steps that a stream must make before it is followed.
     proof: u32,
@@ -34,7 +35,8 @@ impl Sequential {
 
     /// Ends a lease for which no prediction is wanted.
     pub fn end_lease(&mut self) {
-        self.lease += 1;
+        self.lease += u64::from(self.streams.last().is_some_and(|s| s.lease == self.lease));
+        self.streams.retain(|stream| self.lease - stream.lease <= REST);
     }
 }
 
@@ -58,8 +60,8 @@ impl Prefetcher for Sequential {
 
     fn predict(&mut self, ahead: &mut dyn Lookahead) {
         self.end_lease();
-        let (lease, proof) = (self.lease, self.proof);
-        let active = |stream: &Stream| stream.steps >= proof && lease - stream.lease <= REST;
+        let proof = self.proof;
+        let active = |stream: &Stream| stream.steps >= proof;
         if !self.streams.iter().any(active) {
             return;
         }

@@ -32,6 +32,8 @@ struct Entry {
     state: State,
     /// Whether it was loaded for its current burst of uses.
     streams: bool,
+    /// The forecast's `company` at its first request, until its second.
+    origin: u8,
     rank: u16,
 }
 
@@ -51,6 +53,11 @@ pub(super) struct Forecast {
     usual: (u32, u32),
     /// How late pages have lately been, and when that was seen. The whole program is that late.
     delay: (u32, u32),
+    /// Two bits: whether each of the last two requests was for a page seen before.
+    company: u8,
+    /// By `company`: whether new pages that came in it were lately used only once, like outputs.
+    one_off: [bool; 4],
+    capacity: usize,
     last_rank: u32,
     /// Gaps shorter than this are within one burst of uses.
     brief: u32,
@@ -80,7 +87,7 @@ impl Forecast {
     }
 
     fn request(&mut self, page: Page) {
-        let Entry { state, mut streams, mut rank } = *self.nodes.entry(page);
+        let Entry { state, mut streams, mut rank, origin } = *self.nodes.entry(page);
         let loaded = matches!(state, State::Absent | State::Early);
         let seen = self.history.request(page, self.brief);
         let now = self.history.now();
@@ -108,7 +115,11 @@ impl Forecast {
             }
         }
 
-        let state = match seen.next {
+        self.one_off[usize::from(origin)] = false;
+        let origin = if seen.gap.is_none() { self.company } else { 0 };
+        self.company = (self.company << 1 | u8::from(seen.gap.is_some())) & 3;
+        let one_off = origin != 0 && self.one_off[usize::from(origin)];
+        let state = match seen.next.or(one_off.then_some(0)) {
             Some(gap) => {
                 self.schedule(page, gap);
                 if gap >= self.brief && self.pacer.pick(streams) {
@@ -126,7 +137,7 @@ impl Forecast {
                 State::Unknown
             }
         };
-        self.nodes[page] = Entry { state, streams, rank };
+        self.nodes[page] = Entry { state, streams, origin, rank };
 
         for (page, wait) in self.history.new_lap() {
             if self.nodes[page].state == State::Unknown {
@@ -182,7 +193,9 @@ impl Forecast {
         let first_pass = spread && age < now.wrapping_sub(since);
         let wait = |due: u32| i64::from(due.wrapping_sub(now).cast_signed());
         match known {
-            Some((due, page)) if !first_pass && wait(due) > i64::from(usual) - i64::from(age) => {
+            Some((due, page))
+                if !first_pass && wait(due) > i64::from(usual - usual / 8) - i64::from(age) =>
+            {
                 Some(page)
             }
             _ if spread => self.ranks.best(|_| true, evictable).map(|(_, page)| page),
@@ -194,6 +207,7 @@ impl Forecast {
 impl Policy for Forecast {
     fn configure(&mut self, setting: Setting) {
         self.brief = (setting.capacity / 4).clamp(3, 40) as u32;
+        self.capacity = setting.capacity;
         self.spread = setting.depth > 0;
     }
 
@@ -215,6 +229,12 @@ impl Policy for Forecast {
     }
 
     fn remove(&mut self, page: Page) {
+        let Entry { state, origin, .. } = self.nodes[page];
+        if state == State::Unknown
+            && (self.capacity..self.history.age(page) as usize).contains(&(self.usual.0 as usize))
+        {
+            self.one_off[usize::from(origin)] = true;
+        }
         self.unlist(page);
         self.latest.remove(page);
         self.deadlines.remove(page);

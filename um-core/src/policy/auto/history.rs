@@ -40,6 +40,7 @@ pub(super) struct History {
     gaps: Vec<u32>,
     /// The recent share of reuses that came when predicted, or in the known order, out of [`ALWAYS`].
     regularity: u32,
+    regular: bool,
     /// How many requests in a row the order has foreseen.
     streak: usize,
 }
@@ -55,7 +56,15 @@ impl History {
     /// period that the full history cannot.
     pub fn sampled(thinning: u32) -> Self {
         let order = Order::new((LONGEST_LOG >> thinning).max(SHORTEST_LOG));
-        Self { now: 0, records: Vec::new(), order, gaps: Vec::new(), regularity: ALWAYS, streak: 0 }
+        Self {
+            now: 0,
+            records: Vec::new(),
+            order,
+            gaps: Vec::new(),
+            regularity: ALWAYS,
+            regular: true,
+            streak: 0,
+        }
     }
 
     pub fn now(&self) -> u32 {
@@ -68,7 +77,12 @@ impl History {
     }
 
     pub fn is_regular(&self) -> bool {
-        self.regularity > ALWAYS / 4 * 3
+        self.regular
+    }
+
+    fn judge(&mut self, right: bool) {
+        self.regularity = self.regularity - self.regularity / 64 + u32::from(right) * ALWAYS / 64;
+        self.regular = self.regularity > if self.regular { ALWAYS / 2 } else { ALWAYS / 4 * 3 };
     }
 
     /// Once, when the order has followed a new period for long enough to trust it: each page of
@@ -118,8 +132,11 @@ impl History {
         let Some(gap) = gap else { return Seen { gap: None, foretold: None, next: None } };
 
         let foretold = (1..BURST).contains(&before.next).then_some(before.next);
-        let regular = foretold.map_or(foreseen, |foretold| gap.abs_diff(foretold) <= gap / 16);
-        self.regularity = self.regularity - self.regularity / 64 + u32::from(regular) * ALWAYS / 64;
+        match foretold {
+            Some(foretold) => self.judge(gap.abs_diff(foretold) <= gap / 16),
+            None if foreseen => self.judge(true),
+            None => {}
+        }
         if let Some(place) = self.order.place(gap as usize + 1) {
             self.gaps[place] = gap;
         }

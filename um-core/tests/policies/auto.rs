@@ -1,0 +1,51 @@
+//! `auto` against Belady's optimum and against the other policies, under demand paging.
+
+use crate::workloads::*;
+
+#[test]
+fn stays_near_the_optimum_on_repeating_work() {
+    for (name, trace, capacities) in [
+        ("cycle", cycle(70, 20), &[16, 35, 63][..]),
+        ("sampled cycle", cycle(3000, 6), &[2400]),
+        ("there and back", there_and_back(90, 10), &[30, 80]),
+        ("training", training(12, 5, 1, 20), &[60, 120, 200]),
+        ("accumulated gradients", training(8, 5, 4, 15), &[50, 100, 140]),
+        ("matmul", matmul(16, 2), &[24, 128, 240, 450]),
+        ("stencil", stencil(150, 15), &[100, 250]),
+    ] {
+        let trace = dense(&trace);
+        for &capacity in capacities {
+            let ratio =
+                misses("auto", &trace, capacity) as f64 / fewest_misses(&trace, capacity) as f64;
+            assert!((1.0..=1.1).contains(&ratio), "{name} at {capacity}: {ratio}");
+        }
+    }
+}
+
+#[test]
+fn stays_near_the_best_policy_on_other_work() {
+    let rng = &mut Rng(11);
+    for (name, trace, capacity) in [
+        ("zipf", zipf(2000, 0.9, 15_000, rng), 200),
+        ("hot and scan", hot_and_scan(150, 400, 15, rng), 180),
+        ("drift", drift(150, 15_000, rng), 120),
+        ("phases", phases(80, 8, rng), 80),
+    ] {
+        let trace = dense(&trace);
+        let others = ["lru", "sieve", "lfu", "arc", "lirs", "s3fifo"];
+        let best = others.map(|other| misses(other, &trace, capacity)).into_iter().min().unwrap();
+        let ratio = misses("auto", &trace, capacity) as f64 / best as f64;
+        assert!(ratio <= 1.05, "{name}: {ratio}");
+    }
+}
+
+/// Long enough to wrap the order's log and to reuse the models' page numbers.
+#[test]
+fn learns_a_cycle_after_a_long_and_varied_run() {
+    let mut trace = phases(500, 36, &mut Rng(5));
+    let before = misses("auto", &dense(&trace), 500);
+    trace.extend(cycle(600, 30));
+    let during = misses("auto", &dense(&trace), 500) - before;
+    let fewest = fewest_misses(&dense(&cycle(600, 30)), 500);
+    assert!(during * 10 <= fewest * 13, "{during} misses against {fewest}");
+}
