@@ -1,6 +1,21 @@
 //! Buffers larger than the GPU, paged under a hard budget and a policy of your choice.
 
+mod builder;
+mod choice;
 mod dataset;
+mod host;
 
+pub use builder::Builder;
+pub use choice::Backend;
 pub use dataset::{Dataset, Element};
-pub use um_core::{Error, ErrorKind, Result, parse_size, policy, prefetch};
+pub use um_core::{
+    Access, Advice, Chunks, ChunksMut, Device, Error, ErrorKind, Event, EventKind, Lease, LeaseMut,
+    Location, ManagedBuffer, ManagedSlice, Manager, Request, RequestMut, Requests, Residence,
+    Result, SharedBuffer, Stats, Stream, SubSlice, SubSliceMut, View, ViewMut, format_size,
+    parse_size, policy, prefetch,
+};
+
+/// The simulator's kernels and settings.
+pub mod sim {
+    pub use um_sim::{SimOptions, launch};
+}

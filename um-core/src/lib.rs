@@ -1,12 +1,25 @@
 //! The paging engine, policies and buffers of um. Programs use it through the `um` crate.
 
 pub mod backend;
+mod buffer;
+pub mod engine;
 mod error;
+mod manager;
 mod place;
 pub mod policy;
 pub mod prefetch;
+pub mod record;
 mod size;
+mod span_map;
+mod stats;
 
+pub use backend::Stream;
+pub use buffer::{
+    Chunks, ChunksMut, Lease, LeaseMut, ManagedBuffer, ManagedSlice, Request, RequestMut, Requests,
+    SharedBuffer, SubSlice, SubSliceMut, View, ViewMut,
+};
 pub use error::{Error, ErrorKind, Result};
-pub use place::{Advice, Device, Location};
+pub use manager::{Choice, Config, Manager};
+pub use place::{Access, Advice, Device, Location, Residence};
 pub use size::{format_size, parse_size};
+pub use stats::{Event, EventKind, Stats};

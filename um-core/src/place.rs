@@ -52,3 +52,35 @@ impl fmt::Display for Location {
         }
     }
 }
+
+/// What a lease or a view will do with its range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Access {
+    /// Only read it. The pages stay clean.
+    Read,
+    /// Read and write it.
+    Write,
+    /// Replace it. Nothing is copied in, and the range starts as zeros.
+    Overwrite,
+}
+
+impl Access {
+    pub(crate) fn writes(self) -> bool {
+        self != Self::Read
+    }
+}
+
+/// Where a page is, as one device sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Residence {
+    /// It holds no data and costs no memory.
+    Untouched,
+    /// Its data is on the host, in its file or on another device.
+    Elsewhere,
+    /// The device uses it from host memory.
+    InPlace,
+    /// It has a frame on the device.
+    Resident,
+}

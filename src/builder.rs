@@ -1,0 +1,219 @@
+//! Making a manager.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use um_core::{Choice, Config};
+use um_sim::SimOptions;
+
+use crate::policy::Policy;
+use crate::prefetch::Prefetcher;
+use crate::{Backend, Device, Error, ErrorKind, Manager, Result, host, parse_size};
+
+/// The settings of a [`Manager`]. Every one has a default.
+///
+/// Four that are left unset are taken from the environment: `UM_BACKEND`, `UM_BUDGET`, `UM_RECORD`
+/// (a path; a process's later managers add `.2`, `.3` and so on) and `UM_SYNCHRONOUS=1`.
+///
+/// ```
+/// let manager = um::Builder::new().backend(um::Backend::Sim).budget(16 << 20).build()?;
+/// assert_eq!(manager.page_size(), 64 << 10);
+/// # um::Result::Ok(())
+/// ```
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Builder {
+    config: Config,
+    backend: Option<Backend>,
+    ordinals: Option<Vec<usize>>,
+    host_limit: Option<u64>,
+    pinned_limit: Option<u64>,
+    synchronous: Option<bool>,
+    record: Option<PathBuf>,
+    sim: SimOptions,
+}
+
+impl Builder {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The back end; [`Backend::Auto`] by default.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// The CUDA ordinals of the devices, which become `Device(0)`, `Device(1)` and so on; `[0]` by
+    /// default. The simulator makes as many devices as are listed.
+    pub fn devices(self, ordinals: impl IntoIterator<Item = usize>) -> Self {
+        Self { ordinals: Some(ordinals.into_iter().collect()), ..self }
+    }
+
+    /// The most memory to hold on each device, in bytes. By default, what is free less headroom.
+    pub fn budget(mut self, bytes: u64) -> Self {
+        self.config.budget = Some(bytes);
+        self
+    }
+
+    /// One device's budget, where it differs from the others'.
+    pub fn device_budget(mut self, device: Device, bytes: u64) -> Self {
+        self.config.device_budgets.push((device, bytes));
+        self
+    }
+
+    /// The page size, a power of two. By default it follows from the budget.
+    pub fn page_size(mut self, bytes: u64) -> Self {
+        self.config.page_bytes = Some(bytes);
+        self
+    }
+
+    /// A built-in eviction policy, one of [`policy::names`](crate::policy::names); `auto` by default.
+    pub fn policy(mut self, name: &str) -> Self {
+        self.config.policy = Choice::named(name);
+        self
+    }
+
+    /// A policy of your own. `make` is called once for each device, and `name` is for reports.
+    pub fn custom_policy<P: Policy + 'static>(
+        mut self,
+        name: &str,
+        make: impl Fn() -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.config.policy =
+            Choice { name: name.into(), make: Some(Arc::new(move || Box::new(make()))) };
+        self
+    }
+
+    /// A built-in prefetcher, one of [`prefetch::names`](crate::prefetch::names); `auto` by default.
+    pub fn prefetch(mut self, name: &str) -> Self {
+        self.config.prefetch = Choice::named(name);
+        self
+    }
+
+    /// A prefetcher of your own. `make` is called once for each device, and `name` is for reports.
+    pub fn custom_prefetch<P: Prefetcher + 'static>(
+        mut self,
+        name: &str,
+        make: impl Fn() -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.config.prefetch =
+            Choice { name: name.into(), make: Some(Arc::new(move || Box::new(make()))) };
+        self
+    }
+
+    /// How many frames to keep in flight, so that copies overlap kernels; 4 by default, and at most
+    /// a quarter of the budget. 0 gives the textbook miss counts.
+    pub fn depth(mut self, frames: usize) -> Self {
+        self.config.depth = frames;
+        self
+    }
+
+    /// The seed for the policy's random choices.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.config.seed = seed;
+        self
+    }
+
+    /// The most host memory for pages, past which calls fail with
+    /// [`ErrorKind::OutOfHostMemory`]. By default, nine tenths of what RAM and cgroups leave.
+    pub fn host_limit(self, bytes: u64) -> Self {
+        Self { host_limit: Some(bytes), ..self }
+    }
+
+    /// The most host memory to pin for files and adopted memory. A file within it is copied straight
+    /// from the page cache, and a larger one through a small ring. By default, half of the default
+    /// host limit.
+    pub fn pinned_limit(self, bytes: u64) -> Self {
+        Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// Makes every operation wait for the device, so that a failure shows where it is caused.
+    pub fn synchronous(self, on: bool) -> Self {
+        Self { synchronous: Some(on), ..self }
+    }
+
+    /// Records the run to a file, for `um replay`.
+    pub fn record(self, path: impl Into<PathBuf>) -> Self {
+        Self { record: Some(path.into()), ..self }
+    }
+
+    /// The simulator's own settings.
+    pub fn simulator(self, sim: SimOptions) -> Self {
+        Self { sim, ..self }
+    }
+
+    /// Starts the back end and makes the manager.
+    pub fn build(self) -> Result<Manager> {
+        let (manager, passed_over) = self.build_explained()?;
+        if let Some(why) = passed_over {
+            tracing::info!(%why, "using the simulator");
+        }
+        Ok(manager)
+    }
+
+    /// Like [`build`](Self::build), and also gives the reason if [`Backend::Auto`] fell back to the
+    /// simulator.
+    pub fn build_explained(self) -> Result<(Manager, Option<Error>)> {
+        let Self { mut config, .. } = self;
+        let backend = or_variable(self.backend, "UM_BACKEND", str::parse)?.unwrap_or_default();
+        config.budget = or_variable(config.budget, "UM_BUDGET", parse_size)?;
+        config.synchronous =
+            or_variable(self.synchronous, "UM_SYNCHRONOUS", |text| Ok(text != "0"))?
+                .unwrap_or(false);
+        // A misspelt name is reported before the driver takes its time to start.
+        if config.policy.make.is_none() && config.prefetch.make.is_none() {
+            config.advisers()?;
+        }
+        let ordinals = self.ordinals.unwrap_or_else(|| vec![0]);
+        if ordinals.is_empty() {
+            return Err(Error::invalid("a manager needs at least one device"));
+        }
+        let (backend, passed_over) = backend.open(&ordinals, self.sim)?;
+
+        let mut room = host::available();
+        if backend.name() == "sim" {
+            // Its devices are host memory too.
+            let budget = config.budget.map_or_else(|| backend.default_budget(Device(0)), Ok)?;
+            room -= budget.saturating_mul(ordinals.len() as u64).min(room / 2);
+        }
+        config.host_limit = self.host_limit.unwrap_or(room / 10 * 9);
+        config.pinned_limit = self.pinned_limit.unwrap_or(room / 20 * 9);
+
+        // Settings are checked first, so that a mistake in them does not empty an earlier recording.
+        config.settings(&*backend)?;
+        if let Some(path) = self.record.or_else(recording_from_environment) {
+            let file = File::create(&path).map_err(|cause| {
+                let message = format!("cannot create the recording {}", path.display());
+                Error::with_source(ErrorKind::InvalidInput, message, cause)
+            })?;
+            config.record = Some(Box::new(file));
+        }
+        Ok((Manager::new(backend, config)?, passed_over))
+    }
+}
+
+fn or_variable<T>(
+    set: Option<T>,
+    name: &str,
+    parse: impl Fn(&str) -> Result<T>,
+) -> Result<Option<T>> {
+    match std::env::var_os(name).filter(|text| set.is_none() && !text.is_empty()) {
+        None => Ok(set),
+        Some(text) => parse(&text.to_string_lossy())
+            .map(Some)
+            .map_err(|cause| Error::with_source(ErrorKind::InvalidInput, name, cause)),
+    }
+}
+
+fn recording_from_environment() -> Option<PathBuf> {
+    static RECORDINGS: AtomicUsize = AtomicUsize::new(0);
+    let mut path = std::env::var_os("UM_RECORD").filter(|path| !path.is_empty())?;
+    match RECORDINGS.fetch_add(1, Relaxed) {
+        0 => {}
+        earlier => path.push(format!(".{}", earlier + 1)),
+    }
+    Some(path.into())
+}

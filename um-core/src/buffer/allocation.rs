@@ -1,0 +1,115 @@
+//! The memory behind a buffer, and the open leases and views that keep it alive.
+//!
+//! A guard owns a share of its allocation. So memory is never freed under a guard, and a forgotten
+//! guard leaks its buffer and keeps its range in conflict for good.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use smallvec::SmallVec;
+
+use crate::backend::{Span, Stream};
+use crate::engine::{Ranges, RegionKind};
+use crate::manager::Region;
+use crate::{Access, Device, Manager, Result};
+
+pub(super) struct Allocation {
+    pub manager: Manager,
+    pub region: Arc<Region>,
+    /// All of its capacity.
+    pub span: Span,
+    /// Whether its unified address has been handed out.
+    pub exposed: AtomicBool,
+    /// The owner of adopted memory.
+    pub adopted: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Allocation {
+    pub fn new(manager: &Manager, region: Arc<Region>, span: Span) -> Self {
+        Self {
+            manager: manager.clone(),
+            region,
+            span,
+            exposed: AtomicBool::new(false),
+            adopted: None,
+        }
+    }
+
+    pub fn zeroed(manager: &Manager, bytes: u64, kind: RegionKind) -> Result<Self> {
+        let (region, span) = manager.shared().allocate(bytes, kind)?;
+        Ok(Self::new(manager, region, span))
+    }
+
+    pub fn window(&self, span: Span, device: Device) -> Option<u64> {
+        self.region.addresses.windows.get(device.0).map(|base| base + span.offset())
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Err(error) = self.manager.shared().free(&self.region, self.span) {
+            tracing::warn!(%error, "a buffer could not be freed, and is kept");
+            // A device may still be copying to or from it.
+            std::mem::forget(self.adopted.take());
+        }
+    }
+}
+
+/// One range of one buffer, and what is to be done with it.
+#[doc(hidden)]
+#[derive(Clone)]
+pub struct Part {
+    pub(super) allocation: Arc<Allocation>,
+    pub(super) span: Span,
+    pub(super) access: Access,
+}
+
+/// An open lease on one or more ranges.
+#[doc(hidden)]
+pub struct OpenLease {
+    pub(super) stream: Stream,
+    manager: Manager,
+    ticket: Option<u64>,
+    ranges: Ranges,
+    _allocations: SmallVec<[Arc<Allocation>; 2]>,
+}
+
+impl OpenLease {
+    pub(super) fn new(
+        manager: &Manager,
+        parts: impl IntoIterator<Item = Part>,
+        stream: &Stream,
+    ) -> Result<Self> {
+        let (mut ranges, mut allocations) = (Ranges::new(), SmallVec::new());
+        for Part { allocation, span, access } in parts {
+            if allocation.manager != *manager {
+                return Err(crate::Error::invalid("the buffer belongs to another manager"));
+            }
+            ranges.push((span, access));
+            allocations.push(allocation);
+        }
+        let ticket = Some(manager.shared().open_lease(&ranges, stream)?);
+        Ok(Self {
+            stream: stream.clone(),
+            manager: manager.clone(),
+            ticket,
+            ranges,
+            _allocations: allocations,
+        })
+    }
+
+    pub(super) fn close(&mut self) -> Result<()> {
+        let Some(ticket) = self.ticket.take() else { return Ok(()) };
+        // After an error the range stays open in the engine, so freeing it fails and keeps it.
+        self.manager.shared().close_lease(ticket, &self.ranges, &self.stream)
+    }
+}
+
+impl Drop for OpenLease {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::warn!(%error, "a lease could not be released");
+        }
+    }
+}

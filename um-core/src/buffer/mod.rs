@@ -1,0 +1,27 @@
+//! Typed buffers, and the views and leases through which they are used.
+
+mod allocation;
+mod chunks;
+mod host_copy;
+mod lease;
+mod owned;
+mod shared;
+mod slice;
+mod view;
+
+pub use chunks::{Chunks, ChunksMut};
+pub use lease::{Lease, LeaseMut, Request, RequestMut, Requests};
+pub use owned::ManagedBuffer;
+pub use shared::SharedBuffer;
+pub use slice::{ManagedSlice, SubSlice, SubSliceMut};
+pub use view::{View, ViewMut};
+
+use crate::{Error, ErrorKind, Result};
+
+/// A vector of zeros, or an error where the allocator would end the process.
+fn zeroed_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
+        let size = crate::format_size((len * size_of::<T>()) as u64);
+        Error::new(ErrorKind::OutOfHostMemory, format!("cannot allocate {size} for a copy"))
+    })
+}

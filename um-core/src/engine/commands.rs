@@ -1,0 +1,294 @@
+//! The inputs that open nothing: regions, explicit moves, discarding, freeing and the budget.
+
+use super::content::Content;
+use super::placement::Need;
+use super::pool::{Slot, State};
+use super::{Engine, Region, RegionKind, Supply, frames_in};
+use crate::backend::{Frame, RegionId, Span, Step};
+use crate::policy::Page;
+use crate::{Access, Device, Error, ErrorKind, Location, Result, format_size};
+
+impl Engine {
+    pub(super) fn reserve(&mut self, id: RegionId, bytes: u64, kind: RegionKind) -> Result<u64> {
+        if id.0 >= RegionId::COUNT || bytes > RegionId::MAX_BYTES || self.regions.contains_key(&id)
+        {
+            return Err(Error::invalid(format!("region {} cannot take {bytes} bytes", id.0)));
+        }
+        if let RegionKind::AlwaysMapped(device) = kind {
+            self.pool(device)?;
+        }
+        let span = id.span(0, bytes);
+        self.regions.insert(id, Region { span, kind });
+        if !kind.has_host_pages() {
+            self.homes += 1;
+            self.content.set(span, Content::only_at(Location::Host));
+        }
+        Ok(0)
+    }
+
+    pub(super) fn unreserve(&mut self, id: RegionId) -> Result<u64> {
+        let Some(&Region { span, kind }) = self.regions.get(&id) else {
+            return Err(Error::invalid(format!("there is no region {}", id.0)));
+        };
+        let ready_at = self.free(span, span)?;
+        self.regions.remove(&id);
+        self.homes -= usize::from(!kind.has_host_pages());
+        Ok(ready_at)
+    }
+
+    pub(super) fn free(&mut self, span: Span, vacant: Span) -> Result<u64> {
+        self.check_span(span)?;
+        self.check_conflict(span, Access::Write)?;
+        self.content.clear(span);
+        self.hints.clear(span);
+        let mut ready_at = 0;
+        for page in self.touched(span) {
+            self.conceal(page);
+            let bytes = self.page_bytes(page);
+            let unused = bytes.clip(vacant) == bytes && self.users.stored(bytes).next().is_none();
+            if unused {
+                self.content.clear(bytes);
+                self.devices().for_each(|device| self.unmap(page, device));
+                self.release_host_page(page);
+                self.forget(page);
+            } else {
+                self.devices().for_each(|device| self.restate(page, device));
+            }
+            ready_at = ready_at.max(self.table[page].ready_at);
+        }
+        Ok(ready_at)
+    }
+
+    fn release_host_page(&mut self, page: Page) {
+        if std::mem::take(&mut self.table[page].has_host_page) {
+            self.issue(page, Step::ReleaseHost(self.page_span(page)));
+        }
+    }
+
+    fn forget(&mut self, page: Page) {
+        for pool in &mut self.pools {
+            pool.edit(page, |slot| *slot = Slot::default());
+            pool.consult(|policy, _| policy.forget(page));
+        }
+        self.last_faults.retain(|spared| *spared != page);
+        self.table.forget(page);
+    }
+
+    pub(super) fn discard(&mut self, span: Span) -> Result<u64> {
+        self.check_use(span, Access::Write)?;
+        self.content.clear(span);
+        for page in self.touched(span) {
+            self.conceal(page);
+            let bytes = self.page_bytes(page);
+            if bytes.clip(span) == bytes {
+                for device in self.devices() {
+                    if self.standing(page, device) != State::Fixed {
+                        self.unmap(page, device);
+                    }
+                }
+                if self.devices().all(|device| self.slot(page, device).state != State::InPlace) {
+                    self.release_host_page(page);
+                }
+            }
+            self.reclaim(page);
+        }
+        Ok(self.ready_at(span))
+    }
+
+    pub(super) fn prefetch(
+        &mut self,
+        span: Span,
+        to: Location,
+        supply: &mut dyn Supply,
+    ) -> Result<u64> {
+        self.check_location(to)?;
+        match (self.check_span(span)?, to) {
+            (RegionKind::AlwaysMapped(owner), Location::Device(device)) => {
+                if owner != device {
+                    return Err(Error::invalid(format!("the buffer is always mapped on {owner}")));
+                }
+                self.keep_mapped(span, device, true, supply)?;
+            }
+            (RegionKind::AlwaysMapped(owner), Location::Host) => {
+                self.keep_mapped(span, owner, false, supply)?;
+            }
+            (_, Location::Device(device)) => {
+                drop(self.bring(span, device, Need::Command, supply)?)
+            }
+            (_, Location::Host) => self.save(span, supply)?,
+        }
+        Ok(self.ready_at(span))
+    }
+
+    /// Loads the pages of `span` from its start, as far as they fit. Returns whether all did.
+    pub(super) fn bring(
+        &mut self,
+        span: Span,
+        device: Device,
+        need: Need,
+        supply: &mut dyn Supply,
+    ) -> Result<bool> {
+        let mut numbers = self.numbers(span);
+        let end = numbers.end;
+        numbers.end = end.min(numbers.start + self.pools[device.0].capacity as u64);
+        let mut complete = Ok(numbers.end == end);
+        // Pinned for the while, so that the later pages do not evict the earlier ones.
+        let pages: Vec<Page> = numbers.map(|number| self.table.touch(number)).collect();
+        pages.iter().for_each(|&page| self.pools[device.0].edit(page, |slot| slot.pins += 1));
+        let (mut loaded, mut present) = (Vec::new(), Vec::new());
+        for &page in &pages {
+            let slot = self.slot(page, device);
+            let outcome = if slot.state.is_resident() {
+                self.prepare(page, device, supply).map(|()| present.push(page)).map(|()| true)
+            } else if slot.state != State::Absent && slot.pins > 1 {
+                continue;
+            } else {
+                self.load(page, device, need, supply)
+                    .inspect(|&ok| loaded.extend(ok.then_some(page)))
+            };
+            if !matches!(outcome, Ok(true)) {
+                complete = outcome;
+                break;
+            }
+        }
+        self.map_and_fill(device, &loaded);
+        for page in present {
+            self.conceal(page);
+            self.fill(page, device.into());
+        }
+        pages.iter().for_each(|&page| self.pools[device.0].edit(page, |slot| slot.pins -= 1));
+        complete
+    }
+
+    /// Copies to the host what only devices have of the pages of `span`, and nobody is writing.
+    fn save(&mut self, span: Span, supply: &mut dyn Supply) -> Result<()> {
+        for page in self.touched(span) {
+            for (part, ()) in self.parts_without(self.page_bytes(page), |users| users.writing) {
+                for (run, content) in self.content.cover(part) {
+                    if content.written && !content.at.contains(Location::Host) {
+                        self.commit(page, supply)?;
+                        self.conceal(page);
+                        self.make_valid(page, run, Location::Host);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn evict_span(&mut self, span: Span, supply: &mut dyn Supply) -> Result<u64> {
+        if matches!(self.check_span(span)?, RegionKind::AlwaysMapped(_)) {
+            return self.prefetch(span, Location::Host, supply);
+        }
+        // Saving all first lets the copies of adjacent pages merge.
+        self.save(span, supply)?;
+        for device in self.devices() {
+            for page in self.touched(span) {
+                let slot = self.slot(page, device);
+                if slot.pins == 0 && !matches!(slot.state, State::Absent | State::Fixed) {
+                    self.evict(page, device, supply)?;
+                }
+            }
+        }
+        Ok(self.ready_at(span))
+    }
+
+    /// Maps every page of an always-mapped range: in frames while they last if `on_device`, and
+    /// otherwise in place. Unless the pages are absent, the caller has waited for the device.
+    fn keep_mapped(
+        &mut self,
+        span: Span,
+        device: Device,
+        on_device: bool,
+        supply: &mut dyn Supply,
+    ) -> Result<()> {
+        for number in self.numbers(span) {
+            let page = self.table.touch(number);
+            let slot = self.slot(page, device);
+            let absent = slot.state == State::Absent;
+            let moved = if slot.pins > 0 && !absent || on_device && slot.state.is_resident() {
+                false
+            } else if on_device && self.load(page, device, Need::Command, supply)? {
+                self.pools[device.0].edit(page, |slot| slot.prefetched = false);
+                true
+            } else if slot.state != State::InPlace {
+                self.leave_on_host(page, device, supply)?;
+                true
+            } else {
+                false
+            };
+            if moved {
+                self.map(page, device);
+            }
+            self.reclaim(page);
+        }
+        Ok(())
+    }
+
+    /// Maps the pages of a new always-mapped buffer. Those that it shares stay where they are,
+    /// since kernels may be using them.
+    pub(super) fn allocate(&mut self, span: Span, supply: &mut dyn Supply) -> Result<u64> {
+        let RegionKind::AlwaysMapped(device) = self.check_span(span)? else {
+            return Err(Error::invalid("the range is not always mapped"));
+        };
+        for part in span.split(self.settings.page_bytes) {
+            let page = self.table.touch(part.start >> self.page_shift);
+            if self.slot(page, device).state == State::Absent {
+                self.keep_mapped(part, device, true, supply)?;
+            } else {
+                self.reclaim(page);
+            }
+        }
+        Ok(self.ready_at(span))
+    }
+
+    pub(super) fn set_budget(
+        &mut self,
+        device: Device,
+        bytes: u64,
+        supply: &mut dyn Supply,
+    ) -> Result<u64> {
+        let held = self.pool(device)?.held;
+        let capacity = frames_in(bytes, self.settings.page_bytes)?;
+        if capacity < held {
+            return Err(Error::new(
+                ErrorKind::OutOfDeviceMemory,
+                format!(
+                    "a budget of {} is less than the {} that is leased, pinned or always mapped \
+                     on {device}",
+                    format_size(bytes),
+                    format_size((held as u64) << self.page_shift),
+                ),
+            ));
+        }
+        let pool = &mut self.pools[device.0];
+        let old = std::mem::replace(&mut pool.capacity, capacity);
+        pool.reconfigure();
+        while self.pools[device.0].resident > capacity
+            && let Some(victim) = self.pools[device.0].victim(true, &[])
+        {
+            if let Err(error) = self.evict(victim, device, supply) {
+                self.pools[device.0].capacity = old;
+                return Err(error);
+            }
+        }
+        let mut ready_at = 0;
+        let pool = &mut self.pools[device.0];
+        while pool.frames() > capacity
+            && let Some(id) = pool.spare.pop()
+        {
+            ready_at = self.outbox.push(Step::DestroyFrame(Frame { id, device, staged: false }));
+        }
+        Ok(ready_at)
+    }
+
+    pub(super) fn invalidate(&mut self, span: Span, device: Device) -> Result<u64> {
+        self.pool(device)?;
+        if self.check_span(span)? != RegionKind::File {
+            return Err(Error::invalid("only bytes of a file can be read again"));
+        }
+        self.touched(span).into_iter().for_each(|page| self.conceal(page));
+        self.mark_absent(span, device.into());
+        Ok(0)
+    }
+}

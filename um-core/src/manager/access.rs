@@ -1,0 +1,235 @@
+//! Leases, views, faults and explicit moves: each is an input, its steps, and then its waits.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{OnceLock, Weak};
+
+use super::hazards::{Fences, wait_for};
+use super::host_pages::over_limit;
+use super::shared::{Locked, Shared, State};
+use crate::backend::{Fault, FaultHandler, Span, Stream};
+use crate::engine::{Input, Ranges, RegionKind};
+use crate::{Access, Advice, Device, Error, ErrorKind, Location, Residence, Result, Stats};
+
+impl State {
+    fn kind_of(&self, span: Span) -> Option<RegionKind> {
+        self.regions.get(span.region()).map(|region| region.kind)
+    }
+
+    fn is_always_mapped(&self, span: Span) -> bool {
+        matches!(self.kind_of(span), Some(RegionKind::AlwaysMapped(_)))
+    }
+}
+
+impl Shared {
+    /// Opens a lease, and makes the stream wait until its ranges are ready. Returns its ticket.
+    pub fn open_lease(&self, ranges: &Ranges, stream: &Stream) -> Result<u64> {
+        let _span = tracing::trace_span!("lease", ?ranges).entered();
+        if !self.backend.accepts(stream) {
+            let name = self.backend.name();
+            return Err(Error::invalid(format!("the stream is not one of this {name} manager's")));
+        }
+        let (device, lane) = (stream.device(), stream.queue().lane());
+        let mut state = self.lock()?;
+        for &(span, _) in ranges.iter().filter(|(span, _)| span.len() > self.host_limit) {
+            if state.kind_of(span).is_some_and(RegionKind::has_host_pages) {
+                self.check_mappable(&state, span.len())?;
+            }
+        }
+        let ticket = self.open(&mut state, device.into(), ranges, |state| {
+            let mut erased = ranges.iter().filter(|(_, access)| *access == Access::Overwrite);
+            erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))
+        })?;
+
+        let mut fences = Fences::new();
+        let ordered = ranges
+            .iter()
+            .try_for_each(|&(span, access)| {
+                state.hazards.collect(span, access.writes(), Some(lane), &mut fences);
+                self.check_file_reads(&mut state, span, device)
+            })
+            .and_then(|()| match fences.as_slice() {
+                [] => Ok(()),
+                _ => self.unlocked(&mut state, || {
+                    fences.iter().try_for_each(|f| stream.queue().wait(f))
+                }),
+            });
+        self.unless_failed(&mut state, ticket, ordered)
+    }
+
+    /// Ends a lease. Its pages are reused only after the work queued on the stream so far.
+    pub fn close_lease(&self, ticket: u64, ranges: &Ranges, stream: &Stream) -> Result<()> {
+        let _span = tracing::trace_span!("release", ?ranges).entered();
+        let mut state = self.state.lock();
+        // Recording under the lock keeps each lane's fences in order in the hazard table.
+        match stream.queue().record() {
+            Ok(fence) if !self.synchronous => {
+                for &(span, access) in ranges {
+                    state.hazards.released(span, access.writes(), &fence);
+                }
+            }
+            // With no fence, the work must have ended. If that is unknown too, the lease stays open.
+            _ => self.unlocked(&mut state, || stream.synchronize())?,
+        }
+        self.apply(&mut state, &Input::Close(ticket)).map(drop)
+    }
+
+    /// Opens a view, and waits until the host can use its bytes. Returns its ticket.
+    pub fn open_view(&self, span: Span, access: Access) -> Result<u64> {
+        let _span = tracing::trace_span!("view", ?span, ?access).entered();
+        let mut state = self.lock()?;
+        if span.len() > self.host_limit
+            && state.kind_of(span).is_some_and(RegionKind::has_host_pages)
+        {
+            return Err(over_limit(self.host_limit));
+        }
+        let ranges = Ranges::from_elem((span, access), 1);
+        let ticket = self.open(&mut state, Location::Host, &ranges, |state| {
+            if state.is_always_mapped(span) {
+                self.quiesce(state)?;
+            }
+            // A fault can cut a step's wait short, and a view's bytes cannot fault to make up for it.
+            if self.abilities.faults { self.settle(state, span, access.writes()) } else { Ok(()) }
+        })?;
+        let mut fences = Fences::new();
+        state.hazards.collect(span, access.writes(), None, &mut fences);
+        let mut ready = self.unlocked(&mut state, || wait_for(&fences));
+        if ready.is_ok() && !self.abilities.concurrent {
+            ready = self.quiesce(&mut state);
+        }
+        self.unless_failed(&mut state, ticket, ready)
+    }
+
+    /// Ends a view. The bytes of an always-mapped buffer are back on the device when it returns.
+    pub fn close_view(&self, ticket: u64, span: Span) -> Result<()> {
+        let mut state = self.state.lock();
+        let ready_at = self.apply(&mut state, &Input::Close(ticket))?;
+        if state.is_always_mapped(span) {
+            self.drive(&mut state, ready_at)?;
+            self.settle(&mut state, self.whole_pages(span), true)?;
+        }
+        Ok(())
+    }
+
+    fn open(
+        &self,
+        state: &mut Locked<'_>,
+        at: Location,
+        ranges: &Ranges,
+        mut prepare: impl FnMut(&mut Locked<'_>) -> Result<()>,
+    ) -> Result<u64> {
+        let ticket = state.next_ticket;
+        state.next_ticket += 1;
+        let input = Input::Open { ticket, at, ranges: ranges.clone() };
+        let ready_at = self.apply_patiently(state, &input, |state| {
+            prepare(state)?;
+            self.check_turn(state, at)
+        })?;
+        let started = self.finish(state, ready_at);
+        self.unless_failed(state, ticket, started)
+    }
+
+    fn unless_failed(&self, state: &mut State, ticket: u64, outcome: Result<()>) -> Result<u64> {
+        if outcome.is_err() {
+            let _ = self.apply(state, &Input::Close(ticket));
+        }
+        outcome.map(|()| ticket)
+    }
+
+    fn finish(&self, state: &mut Locked<'_>, ready_at: u64) -> Result<()> {
+        if self.synchronous { self.quiesce(state) } else { self.drive(state, ready_at) }
+    }
+
+    /// On platforms where the host and kernels must take turns, refuses a use out of turn.
+    fn check_turn(&self, state: &State, at: Location) -> Result<()> {
+        if self.abilities.concurrent {
+            return Ok(());
+        }
+        let (leases, views) = state.engine.open_sides();
+        if if at == Location::Host { leases } else { views } {
+            let message = "this platform has no concurrent managed access, so views and leases \
+                           cannot be open at once; end the others first";
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        Ok(())
+    }
+
+    /// Refuses at once what could only fail after filling all of the memory.
+    pub(super) fn check_mappable(&self, state: &State, bytes: u64) -> Result<()> {
+        let budgets =
+            (0..self.abilities.devices).filter_map(|n| state.engine.budget(Device(n)).ok());
+        if bytes > self.host_limit.saturating_add(budgets.max().unwrap_or(0)) {
+            return Err(over_limit(self.host_limit));
+        }
+        Ok(())
+    }
+
+    fn whole_pages(&self, span: Span) -> Span {
+        let page = self.page_bytes();
+        Span { start: span.start / page * page, end: span.end.next_multiple_of(page) }
+    }
+
+    /// Runs a prefetch, an eviction or a discard of `span`. It only starts the work, except on an
+    /// always-mapped buffer, where kernels have no lease to wait for it.
+    pub fn command(&self, span: Span, input: &Input) -> Result<()> {
+        let _span = tracing::trace_span!("command", ?input).entered();
+        let mut state = self.lock()?;
+        let always_mapped = state.is_always_mapped(span);
+        let ready_at = self.apply_patiently(&mut state, input, |state| match input {
+            _ if always_mapped => self.quiesce(state),
+            Input::Discard(_) => self.settle_before_erasing(state, span),
+            _ => Ok(()),
+        });
+        if always_mapped {
+            // Pages may have moved before an error too.
+            self.quiesce(&mut state)?;
+        }
+        ready_at.and_then(|_| self.finish(&mut state, 0))
+    }
+
+    pub fn advise(&self, span: Span, advice: Advice, set: bool) -> Result<()> {
+        self.command(span, &Input::Advise(span, advice, set))?;
+        if !span.is_empty() && !self.backend.advise(span, advice, set)? {
+            self.state.lock().watchers.ignored_hints += 1;
+        }
+        Ok(())
+    }
+
+    pub fn residency(&self, span: Span, device: Device) -> Result<Vec<Residence>> {
+        self.state.lock().engine.residency(span, device)
+    }
+
+    pub fn buffer_stats(&self, buffer: Span) -> Stats {
+        let state = self.state.lock();
+        Stats {
+            resident_bytes: state.engine.resident_bytes(buffer),
+            ..state.watchers.stats(buffer)
+        }
+    }
+
+    /// Notes that accesses may now come with no lease or view.
+    pub fn expose(&self) {
+        self.exposed.store(true, SeqCst);
+    }
+}
+
+/// Takes the back end's faults. It exists before the manager, which the back end is part of.
+#[derive(Default)]
+pub(super) struct FaultRelay(pub OnceLock<Weak<Shared>>);
+
+impl FaultHandler for FaultRelay {
+    fn fault(&self, fault: Fault) -> Result<()> {
+        let _span = tracing::trace_span!("fault", ?fault).entered();
+        let Some(shared) = self.0.get().and_then(Weak::upgrade) else {
+            return Err(Error::invalid("the buffer's manager has been dropped"));
+        };
+        let mut state = shared.lock()?;
+        let byte = Span { start: fault.address, end: fault.address + 1 };
+        let ready_at = shared.apply(&mut state, &Input::Fault(fault))?;
+        shared.drive(&mut state, ready_at)?;
+        let device = match fault.by {
+            Location::Device(device) => device,
+            Location::Host => Device(0),
+        };
+        shared.check_file_reads(&mut state, shared.whole_pages(byte), device)
+    }
+}

@@ -1,0 +1,276 @@
+//! The manager: an engine, a back end and a mover thread behind one lock.
+
+mod access;
+mod config;
+mod hazards;
+mod heap;
+mod host_pages;
+mod mover;
+mod regions;
+mod shared;
+mod watchers;
+
+use std::fmt;
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+
+pub use self::config::{Choice, Config};
+pub(crate) use self::regions::{ALIGNMENT, Region};
+pub(crate) use self::shared::Shared;
+
+use self::access::FaultRelay;
+use self::host_pages::HostPages;
+use self::shared::{Recording, State, unwritable};
+use crate::backend::{Backend, FaultHandler, Quota, Setup, Stream};
+use crate::engine::{Engine, Input};
+use crate::record::{Header, Writer};
+use crate::{Device, Error, ErrorKind, Event, Result, Stats};
+
+/// Owns a budget on one or more devices, and the buffers that share it.
+///
+/// Clones are the same manager, and any thread may use it. It lives until its last clone and its
+/// last buffer are dropped.
+#[derive(Clone)]
+pub struct Manager(Arc<Owner>);
+
+/// Stops the mover thread when the last handle goes.
+struct Owner {
+    shared: Arc<Shared>,
+    mover: Option<JoinHandle<()>>,
+    /// Held while a budget changes, so that frames are freed before others are allowed.
+    resizing: Mutex<()>,
+}
+
+impl Manager {
+    #[doc(hidden)]
+    pub fn new(mut backend: Box<dyn Backend>, mut config: Config) -> Result<Self> {
+        let settings = config.settings(&*backend)?;
+        let engine = Engine::new(settings.clone(), || config.advisers())?;
+        let page_bytes = settings.page_bytes;
+        let header = Header {
+            settings,
+            backend: backend.name().into(),
+            policy: config.policy.name.chars().take(256).collect(),
+            prefetch: config.prefetch.name.chars().take(256).collect(),
+        };
+        let pinned = Arc::new(Quota::new(config.pinned_limit));
+        let relay = Arc::new(FaultRelay::default());
+        backend.start(Setup {
+            page_bytes,
+            pinned: pinned.clone(),
+            synchronous: config.synchronous,
+            faults: Arc::downgrade(&relay) as Weak<dyn FaultHandler>,
+        })?;
+        let writer = config.record.take().map(|out| Writer::new(out, &header));
+
+        let shared = Arc::new(Shared {
+            abilities: backend.capabilities(),
+            backend,
+            header,
+            host_limit: config.host_limit,
+            synchronous: config.synchronous,
+            pinned,
+            state: Mutex::new(State {
+                engine,
+                queue: Default::default(),
+                hazards: Default::default(),
+                regions: Default::default(),
+                watchers: Default::default(),
+                recording: Recording(Ok(writer.transpose().map_err(unwritable)?)),
+                next_ticket: 0,
+                lost: None,
+            }),
+            host_pages: Mutex::new(HostPages::new(page_bytes, config.host_limit)),
+            progress: Default::default(),
+            work: Default::default(),
+            exposed: Default::default(),
+            _faults: relay.clone(),
+        });
+        relay.0.get_or_init(|| Arc::downgrade(&shared));
+        let mover = thread::Builder::new()
+            .name("um-mover".into())
+            .spawn({
+                let shared = shared.clone();
+                move || shared.move_pages()
+            })
+            .map_err(|cause| {
+                Error::with_source(ErrorKind::Driver, "cannot start a thread", cause)
+            })?;
+        Ok(Self(Arc::new(Owner { shared, mover: Some(mover), resizing: Mutex::new(()) })))
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    #[doc(hidden)]
+    pub fn downcast_backend<B: Backend>(&self) -> Option<&B> {
+        (&*self.shared().backend as &dyn std::any::Any).downcast_ref()
+    }
+
+    /// The back end's name: `cuda`, `cuda-managed` or `sim`.
+    pub fn backend(&self) -> &'static str {
+        self.shared().backend.name()
+    }
+
+    /// The policy's name.
+    pub fn policy(&self) -> &str {
+        &self.shared().header.policy
+    }
+
+    /// The prefetcher's name.
+    pub fn prefetcher(&self) -> &str {
+        &self.shared().header.prefetch
+    }
+
+    /// How many devices it has.
+    pub fn device_count(&self) -> usize {
+        self.shared().abilities.devices
+    }
+
+    /// The page size in bytes.
+    pub fn page_size(&self) -> u64 {
+        self.shared().page_bytes()
+    }
+
+    /// The most host memory that its pages may take.
+    pub fn host_limit(&self) -> u64 {
+        self.shared().host_limit
+    }
+
+    /// Whether residency and counts are exact. On `cuda-managed` the driver also moves pages, so
+    /// they are estimates.
+    pub fn is_exact(&self) -> bool {
+        !self.shared().abilities.coherent
+    }
+
+    /// The device's budget in effect, in bytes: whole pages, and less than was set if other programs
+    /// have taken the card's memory.
+    pub fn budget(&self, device: Device) -> Result<u64> {
+        self.shared().state.lock().engine.budget(device)
+    }
+
+    /// Changes a device's budget. When it returns, the memory beyond it has been freed.
+    ///
+    /// It fails with [`ErrorKind::OutOfDeviceMemory`] if more than that is leased, pinned or always
+    /// mapped.
+    pub fn set_budget(&self, device: Device, bytes: u64) -> Result<()> {
+        let _resizing = self.0.resizing.lock();
+        let shared = self.shared();
+        let mut state = shared.lock()?;
+        state.engine.budget(device)?;
+        let budget_of =
+            |other| if other == device { Ok(bytes) } else { state.engine.budget(other) };
+        let budgets: Vec<u64> = self.devices().map(budget_of).collect::<Result<_>>()?;
+        config::check_budgets(&budgets, self.page_size(), &shared.abilities)?;
+        // Frames that an earlier, failed call left to free must go before more are allowed.
+        shared.drain(&mut state)?;
+        shared.apply_patiently(&mut state, &Input::SetBudget(device, bytes), |_| Ok(()))?;
+        shared.drain(&mut state)
+    }
+
+    fn devices(&self) -> impl Iterator<Item = Device> {
+        (0..self.device_count()).map(Device)
+    }
+
+    /// Makes a stream on the first device.
+    pub fn stream(&self) -> Result<Stream> {
+        self.stream_on(Device(0))
+    }
+
+    /// Makes a stream on a device.
+    pub fn stream_on(&self, device: Device) -> Result<Stream> {
+        self.shared().lock()?.engine.budget(device)?;
+        self.shared().backend.create_stream(device)
+    }
+
+    /// Wraps a `CUstream` that the caller owns: 0 or 1 is the legacy default stream, and 2 the
+    /// per-thread one. On `sim` the handle is ignored, and the result stands for the work that the
+    /// calling thread does while it holds a lease.
+    ///
+    /// # Safety
+    ///
+    /// `handle` must be a stream of `device` that outlives the result, its clones and its leases.
+    pub unsafe fn stream_from_raw(&self, device: Device, handle: u64) -> Result<Stream> {
+        self.shared().lock()?.engine.budget(device)?;
+        // SAFETY: the caller's promise is the one that the back end asks for.
+        unsafe { self.shared().backend.borrow_stream(device, handle) }
+    }
+
+    /// Waits for every migration, and for all work on the manager's devices.
+    pub fn synchronize(&self) -> Result<()> {
+        self.shared().quiesce(&mut self.shared().lock()?)
+    }
+
+    /// The counters so far.
+    pub fn stats(&self) -> Stats {
+        let shared = self.shared();
+        let state = shared.state.lock();
+        Stats {
+            host_bytes: shared.host_pages.lock().bytes(),
+            pinned_bytes: shared.pinned.used(),
+            ignored_hints: state.watchers.ignored_hints + shared.backend.ignored_hints(),
+            ..state.engine.stats()
+        }
+    }
+
+    /// Subscribes to the engine's decisions from now on. The manager never waits for a subscriber:
+    /// while `capacity` events (at most 2^20) are unread, further ones are dropped.
+    pub fn events(&self, capacity: usize) -> Receiver<Event> {
+        self.shared().state.lock().watchers.subscribe(capacity.clamp(1, 1 << 20))
+    }
+
+    /// Ends the recording, if there is one, and reports any failure to write it. Dropping the
+    /// manager ends it too.
+    pub fn finish_recording(&self) -> Result<()> {
+        self.shared().state.lock().recording.finish()
+    }
+}
+
+impl PartialEq for Manager {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Manager {}
+
+impl fmt::Debug for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Manager")
+            .field("backend", &self.backend())
+            .field("policy", &self.policy())
+            .field("page_size", &self.page_size())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let shared = &self.shared;
+        let mut state = shared.state.lock();
+        // No buffer is left, so the steps still queued have nothing to save. Only the work already
+        // started matters, and a kernel among it may yet fault and need them.
+        let last_users: hazards::Fences = (state.regions.ids().into_iter())
+            .flat_map(|id| state.hazards.all(id.span(0, crate::backend::RegionId::MAX_BYTES)))
+            .collect();
+        let _ = shared.unlocked(&mut state, || hazards::wait_for(&last_users));
+        if let Err(error) = state.recording.finish() {
+            tracing::warn!(%error, "the recording is incomplete");
+        }
+        state.queue.closing = true;
+        drop(state);
+        shared.work.notify_one();
+        if let Some(mover) = self.mover.take() {
+            let _ = mover.join();
+        }
+        // A fault's service thread may still hold a reference, and must not be the one to drop the
+        // back end that it belongs to.
+        while Arc::strong_count(shared) > 1 {
+            thread::yield_now();
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What a manager has done: counters, and the events that they count.
+
+use crate::Device;
+
+/// Counters since the manager, or the buffer, was made. They depend only on the order of calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Pages that a device asked for, by lease or by fault. Not kept for each buffer.
+    pub requests: u64,
+    /// Demand misses: requests that had to give the page a frame. A prefetched page is no miss.
+    pub faults: u64,
+    /// Faults by host code on the unified address. Not kept for each buffer.
+    pub host_faults: u64,
+    /// Pages that lost their frame, clean ones too. Freeing and discarding are not counted.
+    pub evictions: u64,
+    /// Pages fetched ahead of a request, by the prefetcher or on demand of the program.
+    pub prefetches: u64,
+    /// Prefetched pages that were then requested. Not kept for each buffer.
+    pub prefetches_used: u64,
+    /// Prefetched pages that left unused. Not kept for each buffer.
+    pub prefetches_wasted: u64,
+    /// Times that a page was mapped from host memory. What kernels then read is not counted.
+    pub in_place_maps: u64,
+    /// Bytes copied from the host to a device. Zero-filling copies none.
+    pub bytes_to_device: u64,
+    /// Bytes copied from a device to the host.
+    pub bytes_to_host: u64,
+    /// Bytes copied straight from one device to another.
+    pub bytes_between_devices: u64,
+    /// The size of the pages that have a frame now, over all devices.
+    pub resident_bytes: u64,
+    /// The most device memory held at once, spare frames included. Not kept for each buffer.
+    pub peak_resident_bytes: u64,
+    /// Host pages held now, spare ones included. Not kept for each buffer, or in replay.
+    pub host_bytes: u64,
+    /// Host memory pinned now for files and adopted memory. Not kept for each buffer, or in replay.
+    pub pinned_bytes: u64,
+    /// Wrong answers and panics of the policy or the prefetcher. Not kept for each buffer.
+    pub policy_errors: u64,
+    /// Hints dropped because the platform lacks them. Not kept for each buffer, or in replay.
+    pub ignored_hints: u64,
+}
+
+/// What an [`Event`] reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// A page got a frame on demand.
+    Fault,
+    /// A page got a frame ahead of demand.
+    Prefetch,
+    /// A page lost its frame.
+    Evict,
+    /// A page was mapped from host memory.
+    InPlace,
+    /// Bytes were copied from the host.
+    CopyToDevice,
+    /// Bytes were copied to the host.
+    CopyToHost,
+    /// Bytes were copied from another device.
+    CopyBetweenDevices,
+}
+
+/// One decision of the engine. The work that it causes may still be under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Event {
+    /// What happened.
+    pub kind: EventKind,
+    /// The device concerned; for a copy between devices, the destination.
+    pub device: Device,
+    /// The first byte. From a manager it is an address on that device; in replay, the engine's.
+    pub address: u64,
+    /// The size of the page or of the copy.
+    pub bytes: u64,
+}
+
+impl Stats {
+    pub(crate) fn count(&mut self, kind: EventKind, bytes: u64) {
+        match kind {
+            EventKind::Fault => self.faults += 1,
+            EventKind::Prefetch => self.prefetches += 1,
+            EventKind::Evict => self.evictions += 1,
+            EventKind::InPlace => self.in_place_maps += 1,
+            EventKind::CopyToDevice => self.bytes_to_device += bytes,
+            EventKind::CopyToHost => self.bytes_to_host += bytes,
+            EventKind::CopyBetweenDevices => self.bytes_between_devices += bytes,
+        }
+    }
+}
