@@ -17,5 +17,5 @@ pub use um_core::{
 
 /// The simulator's kernels and settings.
 pub mod sim {
-    pub use um_sim::{SimOptions, launch};
+    pub use um_sim::{KernelArgs, SimOptions, launch};
 }

@@ -30,5 +30,5 @@ mod table;
 mod tests;
 
 pub use backend::SimBackend;
-pub use launch::launch;
+pub use launch::{KernelArgs, launch};
 pub use options::SimOptions;
