@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 pub use element::Element;
 use um_core::backend::FileRange;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, ManagedBuffer, Manager, Result};
 
 /// A table in a `.npy`, `.fvecs`, `.bvecs`, `.fbin` or `.safetensors` file.
 ///
@@ -114,6 +114,12 @@ impl Dataset {
     /// The size of all the rows.
     pub fn bytes(&self) -> u64 {
         self.layout.rows * self.row_bytes() as u64
+    }
+
+    /// Makes a read-only buffer of the rows' bytes, which is paged from the file as it is.
+    /// `buffer.chunks(dataset.row_bytes(), &stream)` then leases whole rows.
+    pub fn map(&self, manager: &Manager) -> Result<ManagedBuffer<u8>> {
+        manager.map_file(&self.path, self.offset(), self.bytes() as usize)
     }
 
     /// Reads some rows into host memory, one after the other, and checks their prefixes.

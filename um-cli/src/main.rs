@@ -1,5 +1,13 @@
 //! The `um` command: parses arguments, runs one subcommand and turns its error into an exit status.
 
+mod bench;
+mod device;
+mod generate;
+mod kernel;
+mod output;
+mod run;
+mod work;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -13,10 +21,16 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Run(run::Args),
+    Bench(bench::Args),
+}
 
 fn run(command: Command) -> um::Result<()> {
-    match command {}
+    match command {
+        Command::Run(args) => run::run(&args),
+        Command::Bench(args) => bench::run(&args),
+    }
 }
 
 fn main() -> ExitCode {

@@ -1,0 +1,108 @@
+//! What `um run` prints: a JSON object for scripts, or a table for people.
+
+use std::fmt::Write;
+
+use serde::Serialize;
+use um::{Result, Stats, format_size};
+
+use crate::output::duration;
+use crate::work::{Clusters, check_total};
+
+/// The most items of a list that the table shows.
+const SHOWN: usize = 16;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub backend: &'static str,
+    pub policy: String,
+    pub budget_bytes: u64,
+    pub page_bytes: u64,
+    pub data_bytes: u64,
+    pub seconds: f64,
+    pub pass_seconds: Vec<f64>,
+    pub result: Outcome,
+    pub stats: Counts,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Outcome {
+    Neighbors { neighbors: Vec<Vec<u64>>, distances: Vec<Vec<f64>> },
+    Clusters(Clusters),
+    Checksum { checksum: u64 },
+}
+
+impl Outcome {
+    /// Fails unless the device's `total` is what the host worked out. The checksum keeps the 53
+    /// bits that every JSON reader can hold.
+    pub fn checksum(total: u64, expected: u64) -> Result<Self> {
+        check_total(total, expected)?;
+        Ok(Self::Checksum { checksum: total % (1 << 53) })
+    }
+}
+
+#[derive(Serialize)]
+pub struct Counts {
+    faults: u64,
+    evictions: u64,
+    bytes_to_device: u64,
+    bytes_to_host: u64,
+    peak_resident_bytes: u64,
+}
+
+impl From<Stats> for Counts {
+    fn from(stats: Stats) -> Self {
+        Self {
+            faults: stats.faults,
+            evictions: stats.evictions,
+            bytes_to_device: stats.bytes_to_device,
+            bytes_to_host: stats.bytes_to_host,
+            peak_resident_bytes: stats.peak_resident_bytes,
+        }
+    }
+}
+
+fn list<T>(items: &[T], show: impl Fn(&T) -> String) -> String {
+    let mut shown: Vec<_> = items.iter().take(SHOWN).map(show).collect();
+    if items.len() > SHOWN {
+        shown.push(format!("and {} more (see --json)", items.len() - SHOWN));
+    }
+    shown.join(", ")
+}
+
+impl Report {
+    pub fn table(&self) -> String {
+        let mut text = String::new();
+        let mut line = |name: &str, value: String| _ = writeln!(text, "{name:<15}{value}");
+        let stats = &self.stats;
+        let estimate = if self.backend == "cuda-managed" { " (an estimate)" } else { "" };
+        line("back end", self.backend.into());
+        line("policy", self.policy.clone());
+        line("data", format_size(self.data_bytes));
+        line("budget", format_size(self.budget_bytes));
+        line("page size", format_size(self.page_bytes));
+        line("time", duration(self.seconds));
+        line("passes", list(&self.pass_seconds, |&seconds| duration(seconds)));
+        line("faults", stats.faults.to_string());
+        line("evictions", stats.evictions.to_string());
+        line("to device", format_size(stats.bytes_to_device));
+        line("to host", format_size(stats.bytes_to_host));
+        line("peak resident", format_size(stats.peak_resident_bytes) + estimate);
+        match &self.result {
+            Outcome::Checksum { checksum } => line("checksum", format!("{checksum} (verified)")),
+            Outcome::Clusters(Clusters { counts, inertia }) => {
+                line("counts", list(counts, u64::to_string));
+                line("inertia", format!("{inertia:.6e}"));
+            }
+            Outcome::Neighbors { neighbors, .. } => {
+                for (query, rows) in neighbors.iter().enumerate().take(SHOWN) {
+                    line(&format!("query {query}"), list(rows, u64::to_string));
+                }
+                if neighbors.len() > SHOWN {
+                    line("", format!("and {} more queries (see --json)", neighbors.len() - SHOWN));
+                }
+            }
+        }
+        text
+    }
+}

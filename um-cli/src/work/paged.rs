@@ -1,0 +1,103 @@
+//! Data in a managed buffer, and the ways that a job's kernels reach it.
+
+use indicatif::ProgressBar;
+use um::{Error, ErrorKind, ManagedBuffer, Manager, Result, format_size};
+
+use super::Job;
+use crate::device::Device;
+use crate::generate;
+
+/// How a pass reaches the data.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    /// A lease for each chunk, of this size or the library's choice.
+    Chunks(Option<u64>),
+    /// One lease of it all, however large.
+    Whole,
+    /// The raw unified address, with no lease.
+    Faults,
+}
+
+impl Reach {
+    /// The same means, for a kernel that needs all the data at once.
+    pub fn whole(self) -> Self {
+        if let Self::Chunks(_) = self { Self::Whole } else { self }
+    }
+}
+
+/// Refuses at once what would fail only after filling the host's memory.
+pub fn check_fits(manager: &Manager, what: &str, bytes: u64) -> Result<()> {
+    let limit = manager.host_limit();
+    if bytes > limit {
+        let (bytes, limit) = (format_size(bytes), format_size(limit));
+        let message =
+            format!("{what} would need {bytes} of host memory; this machine can give {limit}");
+        return Err(Error::new(ErrorKind::OutOfHostMemory, message));
+    }
+    Ok(())
+}
+
+pub struct Paged {
+    pub buffer: ManagedBuffer<u8>,
+    device: Device,
+    pub reach: Reach,
+}
+
+impl Paged {
+    pub fn new(buffer: ManagedBuffer<u8>, device: &Device, reach: Reach) -> Self {
+        Self { buffer, device: device.clone(), reach }
+    }
+
+    /// Sets each 32-bit word from the host, and returns their sum.
+    pub fn fill(
+        &mut self,
+        word: &(impl Fn(u64) -> u32 + Sync),
+        progress: &ProgressBar,
+    ) -> Result<u64> {
+        const PIECE: usize = 512 << 20;
+        let (bytes, mut sum) = (self.buffer.len(), 0u64);
+        for start in (0..bytes).step_by(PIECE) {
+            let mut view = self.buffer.overwrite(start..bytes.min(start + PIECE))?;
+            sum = sum.wrapping_add(generate::fill(&mut view, start as u64 / 4, word));
+            progress.inc(view.len() as u64);
+        }
+        Ok(sum)
+    }
+
+    /// Queues one pass of a job that runs on our device.
+    pub fn pass(&mut self, job: &mut dyn Job) -> Result<()> {
+        let (stream, row_bytes, write) = (self.device.stream(), job.row_bytes(), job.writes());
+        job.begin()?;
+        // SAFETY: each piece is leased to the job's stream for the use that the job declares, or is
+        // at the unified address. The stream ends before the buffer is used otherwise, or freed.
+        let mut launch = |address: *const u8, piece| unsafe { job.launch(address as u64, piece) };
+        let chunk_bytes = match self.reach {
+            Reach::Faults => return launch(self.buffer.unified_ptr()?, 0..self.buffer.len()),
+            Reach::Whole => Some(u64::MAX),
+            Reach::Chunks(bytes) => bytes,
+        };
+        if write {
+            let chunks = self.buffer.chunks_mut(row_bytes, stream)?;
+            for lease in if let Some(bytes) = chunk_bytes { chunks.bytes(bytes) } else { chunks } {
+                let mut lease = lease?;
+                launch(lease.as_mut_ptr(), lease.range())?;
+                lease.release()?;
+            }
+        } else {
+            let chunks = self.buffer.chunks(row_bytes, stream)?;
+            for lease in if let Some(bytes) = chunk_bytes { chunks.bytes(bytes) } else { chunks } {
+                let lease = lease?;
+                launch(lease.as_ptr(), lease.range())?;
+                lease.release()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Paged {
+    fn drop(&mut self) {
+        // The manager does not know of kernels that use the unified address.
+        let _ = self.device.stream().synchronize();
+    }
+}
