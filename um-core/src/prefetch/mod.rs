@@ -47,9 +47,15 @@ pub trait Prefetcher: Send {
     }
 }
 
-/// Names the pages until the engine has enough.
+/// Names the pages until the engine has enough. It looks only so many pages ahead, so one that was
+/// just named, such as an accumulator, is not named again.
 fn expect_all(ahead: &mut dyn Lookahead, pages: impl Iterator<Item = u64>) {
+    let (mut named, mut oldest) = ([None; 4], 0);
     for page in pages.take(MOST_AHEAD) {
+        if named.contains(&Some(page)) {
+            continue;
+        }
+        (named[oldest], oldest) = (Some(page), (oldest + 1) % named.len());
         if !ahead.expect(page) {
             return;
         }

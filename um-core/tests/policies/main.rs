@@ -1,7 +1,9 @@
-//! Tests of the built-in policies and prefetchers, through their public traits.
+//! Tests of the built-in policies and prefetchers, alone and in the engine.
 
 mod auto;
 mod classic;
 mod contract;
+mod pipeline;
 mod prefetchers;
+mod spreading;
 mod workloads;

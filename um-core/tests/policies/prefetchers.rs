@@ -57,7 +57,8 @@ fn mistakes(name: &str, leases: &[Vec<u64>], from: usize) -> usize {
         let mut next = Vec::from_iter(leases[at].last().copied());
         next.extend(leases[at + 1..].iter().take(8).flatten());
         next.dedup();
-        next[1..4] != predicted[at]
+        let mut seen = BTreeSet::new();
+        !next[1..].iter().filter(|&&page| seen.insert(page)).take(3).eq(&predicted[at])
     };
     (from..leases.len() - 8).filter(wrong).count()
 }

@@ -5,7 +5,7 @@
 //! even the first pass of a sweep, whose length is unknown, leaves an even set behind.
 
 use super::heap::Heap;
-use super::history::History;
+use super::history::{History, Rhythm};
 use super::pacer::Pacer;
 use crate::policy::list::{List, Nodes};
 use crate::policy::{Page, Policy, Setting};
@@ -70,9 +70,8 @@ impl Forecast {
         Self { history: History::sampled(thinning), ..Self::default() }
     }
 
-    /// Whether the latest requests have repeated earlier ones.
-    pub fn is_regular(&self) -> bool {
-        self.history.is_regular()
+    pub fn rhythm(&self) -> Rhythm {
+        self.history.rhythm()
     }
 
     /// Names a victim, for evenly spread misses or for the fewest.
@@ -80,19 +79,24 @@ impl Forecast {
         // A prefetched page that the engine no longer protects was a wrong guess.
         let wasted = || self.early.oldest_where(&self.nodes, evictable);
         let picked = || self.picked.newest_where(&self.nodes, evictable);
+        let at_rest = |page| !self.history.is_in_burst(page, self.brief) && evictable(page);
         self.overdue(spread, evictable)
             .or_else(wasted)
             .or_else(|| spread.then(picked)?)
+            .or_else(|| self.spread.then(|| self.needed_latest(spread, &at_rest))?)
             .or_else(|| self.needed_latest(spread, evictable))
     }
 
     fn request(&mut self, page: Page) {
         let Entry { state, mut streams, mut rank, origin } = *self.nodes.entry(page);
         let loaded = matches!(state, State::Absent | State::Early);
-        let seen = self.history.request(page, self.brief);
+        let seen = self.history.request(page, self.brief, !self.spread);
         let now = self.history.now();
         self.unlist(page);
 
+        if seen.gap.is_none() {
+            self.pacer.new_page();
+        }
         if seen.gap.is_none_or(|gap| gap >= self.brief) {
             streams = loaded;
             self.last_rank = self.last_rank.wrapping_add(GOLDEN);
@@ -122,7 +126,7 @@ impl Forecast {
         let state = match seen.next.or(one_off.then_some(0)) {
             Some(gap) => {
                 self.schedule(page, gap);
-                if gap >= self.brief && self.pacer.pick(streams) {
+                if gap >= self.brief && self.pacer.pick(gap, streams) {
                     self.picked.push(&mut self.nodes, page);
                     State::Picked
                 } else {
@@ -175,7 +179,7 @@ impl Forecast {
         let (usual, since) = self.usual;
         // While a sweep's first pass lasts, its pages are old but nothing has overtaken them.
         let overtaken = if spread { now.wrapping_sub(since) } else { 0 };
-        let patience = (usual + usual / 8).saturating_add(overtaken);
+        let patience = (usual + usual / 8).max(overtaken);
         self.deadlines.best(passed, evictable).map(|(_, page)| page).or_else(|| {
             (self.unknown.oldest_first(&self.nodes))
                 .take_while(|&page| self.history.age(page) > patience)
@@ -230,6 +234,9 @@ impl Policy for Forecast {
 
     fn remove(&mut self, page: Page) {
         let Entry { state, origin, .. } = self.nodes[page];
+        if state == State::Unknown {
+            self.pacer.new_page_left();
+        }
         if state == State::Unknown
             && (self.capacity..self.history.age(page) as usize).contains(&(self.usual.0 as usize))
         {

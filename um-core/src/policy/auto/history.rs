@@ -22,6 +22,17 @@ struct Record {
     next: u32,
 }
 
+/// How predictable the requests are at present.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Rhythm {
+    #[default]
+    Irregular,
+    /// Predictions are coming true.
+    Regular,
+    /// Regular, and the last request completed the first whole repetition of a period.
+    Settled,
+}
+
 /// What one request showed.
 pub(super) struct Seen {
     /// The gap that it ended.
@@ -76,8 +87,17 @@ impl History {
         self.now.wrapping_sub(self.records[page.index()].last)
     }
 
-    pub fn is_regular(&self) -> bool {
-        self.regular
+    /// Whether the page has just been used in quick succession, with no prediction.
+    pub fn is_in_burst(&self, page: Page, brief: u32) -> bool {
+        self.records[page.index()].next == BURST && self.age(page) < brief
+    }
+
+    pub fn rhythm(&self) -> Rhythm {
+        match self.regular {
+            false => Rhythm::Irregular,
+            true if self.order.period() == Some(self.streak) => Rhythm::Settled,
+            true => Rhythm::Regular,
+        }
     }
 
     fn judge(&mut self, right: bool) {
@@ -115,9 +135,9 @@ impl History {
         *grown(&mut self.records, page.index()) = Record::default();
     }
 
-    /// Records a request. A single gap under `brief` is taken for part of one burst of uses,
-    /// which says nothing about the next burst.
-    pub fn request(&mut self, page: Page, brief: u32) -> Seen {
+    /// Records a request. A gap under `brief` is part of one burst of uses, and says nothing about
+    /// the next burst. With `bursts_go_on`, a second such gap predicts a third.
+    pub fn request(&mut self, page: Page, brief: u32, bursts_go_on: bool) -> Seen {
         self.now = self.now.wrapping_add(1);
         let foreseen = self.order.observe(page.0) == Some(true);
         self.streak = if foreseen { self.streak.saturating_add(1) } else { 0 };
@@ -133,6 +153,7 @@ impl History {
 
         let foretold = (1..BURST).contains(&before.next).then_some(before.next);
         match foretold {
+            _ if gap < brief => {}
             Some(foretold) => self.judge(gap.abs_diff(foretold) <= gap / 16),
             None if foreseen => self.judge(true),
             None => {}
@@ -144,7 +165,8 @@ impl History {
             .and_then(|period| self.order.place(period + 1))
             .map(|place| self.gaps[place])
             .filter(|&gap| gap > 0);
-        let telling = gap >= brief || before.next == BURST || (1..brief).contains(&before.next);
+        let telling = gap >= brief
+            || bursts_go_on && (before.next == BURST || (1..brief).contains(&before.next));
         let next = repeated.or(telling.then_some(gap));
         self.records[page.index()].next = next.unwrap_or(BURST);
         Seen { gap: Some(gap), foretold, next }

@@ -55,7 +55,7 @@ impl Auto {
 
     fn request(&mut self, page: Page) {
         if let Some(missed) = self.shadows.request(page) {
-            self.race.score(missed, self.shadows.is_regular());
+            self.race.score(missed, self.shadows.rhythm());
         }
     }
 }

@@ -4,6 +4,7 @@
 //! start, since nothing has done better until it has had such a miss.
 
 use super::Expert;
+use super::history::Rhythm;
 use super::shadows::Experts;
 use crate::policy::Setting;
 
@@ -42,8 +43,14 @@ impl Race {
         self.leader
     }
 
-    /// Counts one request. `regular` says whether the forecast's predictions are coming true.
-    pub fn score(&mut self, missed: Experts, regular: bool) {
+    /// Counts one request.
+    pub fn score(&mut self, missed: Experts, rhythm: Rhythm) {
+        let regular = rhythm != Rhythm::Irregular;
+        if rhythm == Rhythm::Settled && self.spreading {
+            // What spreading lost before the cycle was known, it will not lose again.
+            let fewest = self.misses[Expert::Forecast as usize];
+            self.misses[Expert::Spread as usize] = self.misses[Expert::Spread as usize].min(fewest);
+        }
         self.requests += 1.0;
         if missed != Experts::default() {
             let fade = 1.0 - 1.0 / (MEMORY.0 * self.capacity + MEMORY.1);

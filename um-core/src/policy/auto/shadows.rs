@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::forecast::{Forecast, GOLDEN};
+use super::history::Rhythm;
 use super::{Expert, Lirs, Lru, Sieve};
 use crate::policy::{Page, Policy, Setting};
 
@@ -87,8 +88,8 @@ impl Shadows {
         modelled
     }
 
-    pub fn is_regular(&self) -> bool {
-        self.models.forecast.is_regular()
+    pub fn rhythm(&self) -> Rhythm {
+        self.models.forecast.rhythm()
     }
 
     /// Serves a request in every model and returns those that missed, if the page is in the sample and not new.

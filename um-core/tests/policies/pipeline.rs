@@ -1,0 +1,88 @@
+//! Runs leases through the real engine, and times them on a model of a link and a kernel stream.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use um_core::backend::RegionId;
+use um_core::engine::{Engine, Input, RegionKind, Settings, Unlimited};
+use um_core::{Access, Device, EventKind, Location, policy, prefetch};
+
+const PAGE: u64 = 4096;
+const REGION: RegionId = RegionId(1);
+
+/// The ranges of pages in one lease.
+pub type Lease = Vec<Range<u64>>;
+
+/// Leases of `width` pages over `pages`.
+pub fn sweep(pages: Range<u64>, width: u64) -> Vec<Lease> {
+    let lease = |first: u64| Vec::from_iter(Some(first..(first + width).min(pages.end)));
+    pages.clone().step_by(width as usize).map(lease).collect()
+}
+
+pub struct Pass {
+    pub loads: u64,
+    /// Loads that no prefetch had started.
+    pub faults: u64,
+    /// In units of one page's copy.
+    pub time: f64,
+}
+
+pub struct Pipeline {
+    pub engine: Engine,
+    /// When each page's last copy or kernel ends.
+    busy_until: HashMap<u64, f64>,
+    link: f64,
+    kernels: f64,
+}
+
+impl Pipeline {
+    /// `auto` at depth 4, over a file.
+    pub fn new(capacity: u64, prefetcher: &str) -> Self {
+        let settings = Settings { depth: 4, ..Settings::new(PAGE, capacity * PAGE) };
+        let advisers = || Ok((policy::by_name("auto")?, prefetch::by_name(prefetcher)?));
+        let mut engine = Engine::new(settings, advisers).unwrap();
+        let reserve = Input::Reserve { region: REGION, bytes: 1 << 36, kind: RegionKind::File };
+        engine.apply(&reserve, &mut Unlimited).unwrap();
+        Self { engine, busy_until: HashMap::new(), link: 0.0, kernels: 0.0 }
+    }
+
+    /// Runs the leases, whose kernels take `compute` together. The host is slow: it takes a lease
+    /// only when the last kernel has started, so that all overlap is the prefetcher's doing.
+    pub fn run(&mut self, leases: &[Lease], compute: f64) -> Pass {
+        let (before, start) = (self.engine.stats(), self.kernels);
+        let each = compute / leases.len() as f64;
+        for lease in leases {
+            let span = |pages: &Range<u64>| {
+                REGION.span(pages.start * PAGE, (pages.end - pages.start) * PAGE)
+            };
+            let ranges = lease.iter().map(|pages| (span(pages), Access::Read)).collect();
+            let open = Input::Open { ticket: 0, at: Location::Device(Device(0)), ranges };
+            self.engine.apply(&open, &mut Unlimited).unwrap();
+            self.link = self.link.max(self.kernels - each);
+            for event in self.engine.events() {
+                let page = (event.address - REGION.span(0, 0).start) / PAGE;
+                match event.kind {
+                    EventKind::Evict => self.link = self.link.max(self.busy_until[&page]),
+                    EventKind::Fault | EventKind::Prefetch => {
+                        self.link += 1.0;
+                        self.busy_until.insert(page, self.link);
+                    }
+                    _ => {}
+                }
+            }
+            let pages = || lease.iter().cloned().flatten();
+            let ready = pages().map(|page| self.busy_until[&page]).fold(self.kernels, f64::max);
+            self.kernels = ready + each;
+            self.busy_until.extend(pages().map(|page| (page, self.kernels)));
+            self.engine.apply(&Input::Close(0), &mut Unlimited).unwrap();
+            self.engine.steps().for_each(drop);
+        }
+        let after = self.engine.stats();
+        let faults = after.faults - before.faults;
+        Pass {
+            loads: faults + after.prefetches - before.prefetches,
+            faults,
+            time: self.kernels - start,
+        }
+    }
+}
