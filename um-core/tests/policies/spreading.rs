@@ -3,8 +3,8 @@
 use crate::pipeline::{Lease, Pipeline, sweep};
 use crate::workloads::{Rng, zipf};
 
-/// Frames in flight at depth 4, and one for rounding.
-const RING: u64 = 6;
+/// The five frames in flight at depth 4, one for a boundary page and one for rounding.
+const RING: u64 = 7;
 const ELSEWHERE: u64 = 900_000;
 const SIZES: [(u64, u64); 4] = [(128, 141), (96, 144), (64, 128), (40, 160)];
 
