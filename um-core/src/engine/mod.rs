@@ -184,6 +184,12 @@ impl Engine {
         Ok(span.split(self.settings.page_bytes).map(residence).collect())
     }
 
+    /// The address, over the page size, of a page that a policy was given and has not been told
+    /// to forget. Belady's policy needs it to match pages with a recording.
+    pub fn page_number(&self, page: Page) -> u64 {
+        self.table[page].number
+    }
+
     /// The size of the frames, over all devices, of the pages that a range touches.
     pub fn resident_bytes(&self, span: Span) -> u64 {
         let frames = |page| self.pools.iter().filter(move |p| p.slot(page).state.is_resident());
