@@ -1,1 +1,30 @@
-//! Trace replay, cost model and reports for um.
+//! The policy lab of um: replays a trace under any policy and budget, and models the time that a
+//! card would take.
+//!
+//! ```
+//! use um_lab::{Capacity, Replay, Trace};
+//!
+//! // Three passes over 100 pages, with room for 80.
+//! let trace = Trace::from_pages((0..300).map(|n| n % 100));
+//! let results =
+//!     Replay::new().policy("lru").policy("belady").capacity(Capacity::Pages(80)).run(trace)?;
+//! let misses: Vec<u64> = results.outcomes.iter().map(|outcome| outcome.misses).collect();
+//! assert_eq!(misses, [300, 140]);
+//! # Ok::<(), um_core::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod belady;
+mod capacity;
+mod cost;
+mod nvidia;
+mod replay;
+mod report;
+mod script;
+mod trace;
+
+pub use capacity::Capacity;
+pub use cost::CostModel;
+pub use replay::{Outcome, Replay, Results, policy_names};
+pub use trace::{Format, Trace};

@@ -1,0 +1,308 @@
+//! Plays the engine's steps against clocks, as the `cuda` back end runs them.
+//!
+//! The program hands steps to a mover thread, which pays for each remap and for starting each
+//! copy. Copies run on an inward and an outward lane. A lease's kernel runs on the device's stream
+//! once its pages have arrived, and a frame is reused only after its last kernel and write-back.
+//! The program waits for the mover to start a lease's steps, and for the device only in a view.
+//! Its own computing takes no time here, because a recording does not show it.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use um_core::backend::{Backing, Span, Step};
+use um_core::engine::{Engine, Input, Ranges};
+use um_core::{Access, Device, EventKind, Location};
+
+use super::CostModel;
+use super::export::{Export, Track};
+use super::lane::Lane;
+
+/// Mapping host memory for a GPU costs by its size: 0.65 ms for 32 MiB on an H200.
+const IN_PLACE_MAP_RATE: f64 = 51.6e9;
+
+/// How a program's requests relate to the device's work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// Each lease is a launch, and the program runs ahead of its kernels.
+    Ahead,
+    /// Each lease is one access by a running kernel, and a miss is a fault that stalls it.
+    Stalling,
+}
+
+/// A page in one device's window.
+#[derive(Clone, Copy, Default)]
+struct Mapping {
+    /// When its memory may be used: its last owner is done, and its data has arrived.
+    ready: f64,
+    /// When the last kernel or write-back that uses it ends.
+    used: f64,
+    in_place: bool,
+}
+
+#[derive(Clone, Default)]
+struct Card {
+    stream: f64,
+    inward: Lane,
+    outward: Lane,
+    pages: FxHashMap<u64, Mapping>,
+}
+
+pub(crate) struct Timeline<'a> {
+    cost: CostModel,
+    pace: Pace,
+    page_bytes: u64,
+    host: f64,
+    mover: f64,
+    /// How many steps the mover has started.
+    steps: u64,
+    cards: Vec<Card>,
+    /// When each unmapped frame may be reused.
+    frames: FxHashMap<u32, f64>,
+    /// When the host's copy of each page that was written back is complete.
+    saved: FxHashMap<u64, f64>,
+    leases: FxHashMap<u64, (Device, Ranges)>,
+    /// Whether a lease was opened since the last launch. Leases that end together share one.
+    launch_due: bool,
+    export: Option<&'a mut Export>,
+}
+
+impl<'a> Timeline<'a> {
+    pub fn new(
+        cost: CostModel,
+        pace: Pace,
+        engine: &Engine,
+        export: Option<&'a mut Export>,
+    ) -> Self {
+        Self {
+            cost,
+            pace,
+            page_bytes: engine.settings().page_bytes,
+            host: 0.0,
+            mover: 0.0,
+            steps: 0,
+            cards: vec![Card::default(); engine.settings().budgets.len()],
+            frames: FxHashMap::default(),
+            saved: FxHashMap::default(),
+            leases: FxHashMap::default(),
+            launch_due: false,
+            export,
+        }
+    }
+
+    /// When the program and its kernels are done. Prefetches still under way do not count.
+    pub fn seconds(&self) -> f64 {
+        self.cards.iter().map(|card| card.stream).fold(self.host, f64::max)
+    }
+
+    /// Plays an input that the engine has just applied. `needed` is its answer, unless it failed.
+    pub fn play(&mut self, input: &Input, needed: Option<u64>, engine: &mut Engine) {
+        let missed = engine.events().iter().find(|event| event.kind == EventKind::Fault);
+        let fault = match (input, missed) {
+            (Input::Fault(fault), _) if needed.is_some() => Some(fault.address),
+            (Input::Open { .. }, Some(event)) if self.pace == Pace::Stalling => Some(event.address),
+            _ => None,
+        };
+        let fault = fault.map(|address| address & !(self.page_bytes - 1));
+        let fault = fault.map(|start| Span { start, end: start + self.page_bytes });
+        if let Some(page) = fault {
+            let start = self.seconds();
+            self.host = start + self.cost.link.fault_seconds;
+            self.note(Track::Host, "fault", start..self.host, page);
+        }
+        let asked = self.host;
+        for step in engine.steps() {
+            self.mover = self.mover.max(asked);
+            self.step(&step);
+            self.steps += 1;
+            if needed.is_some_and(|needed| self.steps <= needed) {
+                self.host = self.mover;
+            }
+        }
+        if needed.is_none() {
+            return;
+        }
+        match (input, fault) {
+            (Input::Open { at: Location::Host, ranges, .. }, _) => {
+                ranges.iter().for_each(|(span, _)| self.view(*span));
+            }
+            (Input::Open { ticket, at: Location::Device(device), ranges }, _) => {
+                self.leases.insert(*ticket, (*device, ranges.clone()));
+                self.launch_due = self.pace == Pace::Ahead;
+            }
+            (Input::Close(ticket), _) => {
+                if let Some((device, ranges)) = self.leases.remove(ticket) {
+                    self.kernel(device, &ranges, self.pace);
+                }
+            }
+            (Input::Fault(fault), Some(page)) => match fault.by {
+                Location::Host => self.view(page),
+                Location::Device(device) => {
+                    self.kernel(device, &[(page, Access::Read)], Pace::Stalling)
+                }
+            },
+            _ => {}
+        }
+    }
+
+    fn pages(&self, span: Span) -> Range<u64> {
+        let first = span.start / self.page_bytes;
+        first..if span.is_empty() { first } else { span.end.div_ceil(self.page_bytes) }
+    }
+
+    fn mapping(&mut self, device: Device, page: u64) -> &mut Mapping {
+        self.cards[device.0].pages.entry(page).or_default()
+    }
+
+    /// When nothing more is under way on the device for these pages.
+    fn idle(&self, device: Device, span: Span) -> f64 {
+        let mappings = self.pages(span).filter_map(|page| self.cards[device.0].pages.get(&page));
+        mappings.map(|mapping| mapping.ready.max(mapping.used)).fold(0.0, f64::max)
+    }
+
+    fn note(&mut self, track: Track, name: &'static str, time: Range<f64>, span: Span) {
+        if let Some(export) = &mut self.export {
+            export.slice(track, name, time, span);
+        }
+    }
+
+    fn step(&mut self, step: &Step) {
+        match *step {
+            Step::Map { device, span, ref backing } => self.map(device, span, backing),
+            Step::Unmap { device, span, ref backing } => {
+                for (page, backing) in self.pages(span).zip(backing) {
+                    let Mapping { ready, used, .. } = *self.mapping(device, page);
+                    if let Backing::Frame(frame) = backing {
+                        self.frames.insert(frame.id, ready.max(used));
+                    }
+                }
+            }
+            Step::Copy { span, from, to: Location::Device(device) } => {
+                let source = match from {
+                    Location::Device(peer) => self.idle(peer, span),
+                    Location::Host => self.saved_by(span),
+                };
+                self.fill(device, span, Some(source));
+            }
+            Step::Zero { span, at: Location::Device(device) } => self.fill(device, span, None),
+            Step::Copy { span, from: Location::Device(device), .. } => {
+                self.write_back(device, span)
+            }
+            Step::DestroyFrame(frame) => _ = self.frames.remove(&frame.id),
+            _ => {}
+        }
+    }
+
+    fn saved_by(&self, span: Span) -> f64 {
+        self.pages(span).filter_map(|page| self.saved.get(&page).copied()).fold(0.0, f64::max)
+    }
+
+    /// The cost of a remap covers the unmapping too, which is put off until now: the address must
+    /// be idle first.
+    fn map(&mut self, device: Device, span: Span, backing: &[Backing]) {
+        let start = self.mover.max(self.idle(device, span));
+        self.mover = start;
+        for (page, backing) in self.pages(span).zip(backing) {
+            let (ready, in_place) = match backing {
+                Backing::Frame(frame) => (self.frames.remove(&frame.id), frame.staged),
+                Backing::Host => (self.saved.get(&page).copied(), true),
+            };
+            let by_size = if in_place { self.page_bytes as f64 / IN_PLACE_MAP_RATE } else { 0.0 };
+            self.mover += self.cost.link.remap_seconds.max(by_size);
+            *self.mapping(device, page) =
+                Mapping { ready: ready.unwrap_or(0.0), used: 0.0, in_place };
+        }
+        self.note(Track::Mover, "remap", start..self.mover, span);
+    }
+
+    /// Copies in from a source that is ready at this time, or zeroes if there is none.
+    fn fill(&mut self, device: Device, span: Span, source: Option<f64>) {
+        let link = self.cost.link;
+        let earliest = self.mover.max(self.idle(device, span)).max(source.unwrap_or(0.0));
+        let Card { inward, outward, .. } = &mut self.cards[device.0];
+        let start = earliest.max(inward.free);
+        let (begun, bytes) = (start + link.copy_seconds, span.len() as f64);
+        inward.free = match source {
+            Some(_) => inward.carry(begun, bytes, link.to_device, outward, link.both_ways),
+            None => begun + bytes / link.device,
+        };
+        let end = inward.free;
+        self.mover += link.copy_seconds;
+        self.pages(span).for_each(|page| self.mapping(device, page).ready = end);
+        self.note(
+            Track::Inward(device),
+            if source.is_some() { "copy in" } else { "zero" },
+            start..end,
+            span,
+        );
+    }
+
+    fn write_back(&mut self, device: Device, span: Span) {
+        let link = self.cost.link;
+        let earliest = self.mover.max(self.idle(device, span));
+        let Card { inward, outward, .. } = &mut self.cards[device.0];
+        let start = earliest.max(outward.free);
+        let end = outward.carry(
+            start + link.copy_seconds,
+            span.len() as f64,
+            link.to_host,
+            inward,
+            link.both_ways,
+        );
+        self.mover += link.copy_seconds;
+        for page in self.pages(span) {
+            self.mapping(device, page).used = end;
+            self.saved.insert(page, end);
+        }
+        self.note(Track::Outward(device), "copy out", start..end, span);
+    }
+
+    fn view(&mut self, span: Span) {
+        let start = self.host;
+        let devices = (0..self.cards.len()).map(|device| self.idle(Device(device), span));
+        self.host = devices.fold(start.max(self.saved_by(span)), f64::max);
+        if self.host > start {
+            self.note(Track::Host, "wait for a view", start..self.host, span);
+        }
+    }
+
+    /// Runs a kernel that passes once over the ranges.
+    fn kernel(&mut self, device: Device, ranges: &[(Span, Access)], pace: Pace) {
+        let link = self.cost.link;
+        let launch = if std::mem::take(&mut self.launch_due) { link.launch_seconds } else { 0.0 };
+        let mut start = self.host.max(self.cards[device.0].stream);
+        let (mut bytes, mut read_in_place, mut written_in_place) = (0.0, 0.0, 0.0);
+        for &(span, access) in ranges {
+            bytes += span.len() as f64;
+            for part in span.split(self.page_bytes) {
+                let mapping = *self.mapping(device, part.start / self.page_bytes);
+                start = start.max(mapping.ready);
+                let remote = if mapping.in_place { part.len() as f64 } else { 0.0 };
+                read_in_place += if access == Access::Overwrite { 0.0 } else { remote };
+                written_in_place += if access == Access::Read { 0.0 } else { remote };
+            }
+        }
+        let Card { stream, inward, outward, .. } = &mut self.cards[device.0];
+        let mut end = start + launch + self.cost.compute_seconds(bytes);
+        if read_in_place > 0.0 {
+            end =
+                end.max(inward.carry(start, read_in_place, link.in_place, outward, link.both_ways));
+        }
+        if written_in_place > 0.0 {
+            end = end.max(outward.carry(
+                start,
+                written_in_place,
+                link.in_place,
+                inward,
+                link.both_ways,
+            ));
+        }
+        *stream = end;
+        self.host = if pace == Pace::Stalling { end } else { self.host + launch };
+        for &(span, _) in ranges {
+            self.pages(span).for_each(|page| self.mapping(device, page).used = end);
+        }
+        if let Some(&(span, _)) = ranges.iter().max_by_key(|(span, _)| span.len()) {
+            self.note(Track::Kernels(device), "kernel", start..end, span);
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Replay through the real engine: for recordings, and for any trace with prefetch or depth.
+
+use rustc_hash::FxHashSet;
+use um_core::engine::{Engine, Input, Settings, Unlimited};
+use um_core::policy::Policy;
+use um_core::record::Header;
+use um_core::{Device, Error, ErrorKind, EventKind, Result};
+
+use super::Counts;
+use super::run::{Factory, Run};
+use super::workload::Watch;
+use crate::belady::Oracle;
+use crate::cost::{Pace, Timeline};
+use crate::report::PageMap;
+use crate::script::{Effect, Effects, Script};
+
+/// Where each device's policy comes from.
+pub(super) enum Chooser<'a> {
+    Live(&'a Factory<dyn Policy>),
+    Oracle(Oracle),
+}
+
+/// `recorded` is the header, if the script is a recording.
+pub(super) fn play(
+    script: &dyn Script,
+    recorded: Option<&Header>,
+    chooser: &Chooser<'_>,
+    run: &Run<'_>,
+    Watch { mut map, export }: Watch<'_>,
+) -> Result<Counts> {
+    let common = run.common;
+    let budget = run.capacity * common.page_bytes;
+    let mut settings =
+        recorded.map_or(Settings::new(common.page_bytes, budget), |header| header.settings.clone());
+    // Another capacity holds for every device and the whole run.
+    let own_budget = settings.budgets[0] / common.page_bytes == run.capacity;
+    if !own_budget {
+        settings.budgets.fill(budget);
+    }
+    (settings.page_bytes, settings.depth, settings.seed) =
+        (common.page_bytes, common.depth, common.seed);
+    // The machine's refusals are numbered by the engine's requests, so they fit no other run.
+    let same_room = recorded
+        .is_some_and(|header| own_budget && header.settings.page_bytes == settings.page_bytes);
+    let as_recorded = recorded.is_some_and(|header| {
+        header.settings == settings
+            && header.policy.eq_ignore_ascii_case(&run.policy.name)
+            && header.prefetch.eq_ignore_ascii_case(&common.prefetch.name)
+    });
+
+    let mut devices = (0..).map(Device);
+    let mut engine = Engine::new(settings, || {
+        let policy = match chooser {
+            Chooser::Live(make) => make()?,
+            Chooser::Oracle(oracle) => oracle.policy(devices.next().unwrap_or_default()),
+        };
+        Ok((policy, (common.prefetch.make)()?))
+    })?;
+    let pace = if recorded.is_some() { Pace::Ahead } else { Pace::Stalling };
+    let mut timeline = Timeline::new(common.cost, pace, &engine, export);
+    let mut effects = Effects::new(common.page_bytes);
+    script.each_record(&mut |record| {
+        let input = &record.input;
+        if own_budget || !matches!(input, Input::SetBudget(..)) {
+            let answer = match as_recorded {
+                true => engine.apply(input, &mut record.supply()),
+                false => engine.apply(input, &mut Unlimited),
+            };
+            // Any other failure was the recorded program's too, or only drops a hint.
+            if let (Err(error), Input::Open { .. } | Input::Allocate(_), false) =
+                (&answer, input, same_room)
+                && error.kind() == ErrorKind::OutOfDeviceMemory
+            {
+                let message = format!("the recording cannot run at capacity {}", run.capacity);
+                return Err(Error::with_source(error.kind(), message, error.clone()));
+            }
+            if let Some(map) = &mut map {
+                chart(map, effects.of(input), &engine);
+            }
+            timeline.play(input, answer.ok(), &mut engine);
+        }
+        if let Chooser::Oracle(oracle) = chooser {
+            oracle.advance(&engine);
+        }
+        Ok(())
+    })?;
+
+    let stats = engine.stats();
+    Ok(Counts {
+        requests: stats.requests,
+        misses: stats.faults,
+        evictions: stats.evictions,
+        bytes_to_device: stats.bytes_to_device,
+        bytes_to_host: stats.bytes_to_host,
+        prefetches: stats.prefetches,
+        prefetches_used: stats.prefetches_used,
+        prefetches_wasted: stats.prefetches_wasted,
+        policy_errors: stats.policy_errors,
+        seconds: timeline.seconds(),
+    })
+}
+
+/// Puts the last input's requests and evictions on the map.
+fn chart(map: &mut PageMap, effects: Vec<(Effect, std::ops::Range<u64>)>, engine: &Engine) {
+    let pages_of = |kind| {
+        let events = engine.events().iter().filter(move |event| event.kind == kind);
+        events.map(|event| event.address / engine.settings().page_bytes)
+    };
+    pages_of(EventKind::Evict).for_each(|page| map.evict(page));
+    let mut missed: FxHashSet<u64> = pages_of(EventKind::Fault).collect();
+    for (_, pages) in effects.into_iter().filter(|(effect, _)| matches!(effect, Effect::Request(_)))
+    {
+        pages.for_each(|page| map.request(page, missed.remove(&page)));
+    }
+}

@@ -1,0 +1,107 @@
+//! What a replay gives back.
+
+use serde::Serialize;
+
+use super::Run;
+use crate::cost::{CostModel, Work};
+
+/// Everything that [`Replay::run`](super::Replay::run) produced.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Results {
+    /// One for each policy and, within it, each capacity, in the order given.
+    pub outcomes: Vec<Outcome>,
+    /// How many different pages the trace requests.
+    pub distinct_pages: u64,
+    /// What the user should know about the trace, such as that it was cut short.
+    pub warnings: Vec<String>,
+    /// The sentence on what to change, if a [report](super::Replay::report) was written.
+    pub advice: Option<String>,
+}
+
+/// The counts of one policy at one capacity. `um replay --json` prints these fields.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The policy's name.
+    pub policy: String,
+    /// The room, in pages.
+    pub capacity: u64,
+    /// Requests for pages, counted after ranges are split.
+    pub requests: u64,
+    /// Requests that had to wait for their page. A hit on a prefetched page is none.
+    pub misses: u64,
+    /// Pages evicted, clean ones too.
+    pub evictions: u64,
+    /// Bytes copied in. Zeroing a fresh page copies none.
+    pub bytes_to_device: u64,
+    /// Bytes copied back. Nothing is flushed at the end.
+    pub bytes_to_host: u64,
+    /// How long the [`CostModel`] expects a card to take.
+    pub modelled_seconds: f64,
+    /// The page size.
+    pub page_bytes: u64,
+    /// The prefetcher's name.
+    pub prefetch: String,
+    /// Pages fetched ahead of any request.
+    pub prefetches: u64,
+    /// Those of them that were then requested.
+    pub prefetches_used: u64,
+    /// Those of them that left unrequested.
+    pub prefetches_wasted: u64,
+    /// Wrong answers and panics of the policy or the prefetcher that the engine worked around.
+    pub policy_errors: u64,
+}
+
+impl Outcome {
+    pub(super) fn new(run: &Run<'_>, counts: Counts) -> Self {
+        Self {
+            policy: run.policy.name.clone(),
+            capacity: run.capacity,
+            requests: counts.requests,
+            misses: counts.misses,
+            evictions: counts.evictions,
+            bytes_to_device: counts.bytes_to_device,
+            bytes_to_host: counts.bytes_to_host,
+            modelled_seconds: counts.seconds,
+            page_bytes: run.common.page_bytes,
+            prefetch: run.prefetch().to_owned(),
+            prefetches: counts.prefetches,
+            prefetches_used: counts.prefetches_used,
+            prefetches_wasted: counts.prefetches_wasted,
+            policy_errors: counts.policy_errors,
+        }
+    }
+
+    /// Bytes copied either way.
+    pub(crate) fn traffic(&self) -> u64 {
+        self.bytes_to_device.saturating_add(self.bytes_to_host)
+    }
+
+    pub(crate) fn budget_bytes(&self) -> u64 {
+        self.capacity * self.page_bytes
+    }
+}
+
+/// The measured part of an [`Outcome`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    pub requests: u64,
+    pub misses: u64,
+    pub evictions: u64,
+    pub bytes_to_device: u64,
+    pub bytes_to_host: u64,
+    pub prefetches: u64,
+    pub prefetches_used: u64,
+    pub prefetches_wasted: u64,
+    pub policy_errors: u64,
+    pub seconds: f64,
+}
+
+impl Counts {
+    /// Adds the bytes and the time of work in which nothing overlaps.
+    pub fn with_serial(self, work: &Work, cost: &CostModel) -> Self {
+        let Work { bytes_to_device, bytes_to_host, .. } = *work;
+        Self { bytes_to_device, bytes_to_host, seconds: cost.serial_seconds(work), ..self }
+    }
+}

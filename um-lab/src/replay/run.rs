@@ -1,0 +1,112 @@
+//! One policy at one capacity, and the guard that keeps a failing policy from ending the process.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use um_core::policy::{self, Policy};
+use um_core::prefetch::{self, Prefetcher};
+use um_core::{Error, ErrorKind, Result};
+
+use super::{Counts, Outcome};
+use crate::cost::CostModel;
+
+pub(super) type Factory<T> = Arc<dyn Fn() -> Result<Box<T>> + Send + Sync>;
+
+/// The names that [`Replay::policy`](super::Replay::policy) takes: those that also run live, then
+/// `nvidia` and `belady`.
+pub fn policy_names() -> impl Iterator<Item = &'static str> {
+    policy::names().chain(["nvidia", "belady"])
+}
+
+#[derive(Clone)]
+pub(super) struct Candidate {
+    pub name: String,
+    pub kind: Kind,
+}
+
+#[derive(Clone)]
+pub(super) enum Kind {
+    Live(Factory<dyn Policy>),
+    Belady,
+    Nvidia,
+}
+
+impl Candidate {
+    pub fn built_in(name: &str) -> Result<Self> {
+        let known = policy_names().find(|known| known.eq_ignore_ascii_case(name.trim()));
+        let name = known.ok_or_else(|| {
+            let names = policy_names().collect::<Vec<_>>().join(", ");
+            Error::invalid(format!("unknown policy {name:?}; choose from {names}"))
+        })?;
+        let kind = match name {
+            "belady" => Kind::Belady,
+            "nvidia" => Kind::Nvidia,
+            _ => Kind::Live(Arc::new(move || policy::by_name(name))),
+        };
+        Ok(Self { name: name.to_owned(), kind })
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Prefetch {
+    pub name: String,
+    pub make: Factory<dyn Prefetcher>,
+}
+
+impl Prefetch {
+    pub fn built_in(name: &str) -> Result<Self> {
+        prefetch::by_name(name)?;
+        let name = name.trim().to_ascii_lowercase();
+        Ok(Self { name: name.clone(), make: Arc::new(move || prefetch::by_name(&name)) })
+    }
+}
+
+/// The settings that all runs of a replay share.
+pub(super) struct Common {
+    pub page_bytes: u64,
+    pub prefetch: Prefetch,
+    pub depth: usize,
+    pub seed: u64,
+    pub cost: CostModel,
+}
+
+impl Common {
+    /// Whether pages move only when they are requested.
+    pub fn is_plain_demand(&self) -> bool {
+        self.prefetch.name == "none" && self.depth == 0
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Run<'a> {
+    pub policy: &'a Candidate,
+    pub capacity: u64,
+    pub common: &'a Common,
+}
+
+impl Run<'_> {
+    /// The driver has no prefetcher but its own.
+    pub fn prefetch(&self) -> &str {
+        match self.policy.kind {
+            Kind::Nvidia if self.common.prefetch.name != "none" => "tree",
+            _ => &self.common.prefetch.name,
+        }
+    }
+
+    /// Calls `play`, and blames the policy for a panic.
+    pub fn guard(&self, play: impl FnOnce() -> Result<Counts>) -> Result<Outcome> {
+        let result = catch_unwind(AssertUnwindSafe(play)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            Err(Error::new(ErrorKind::Policy, format!("it panicked: {text}")))
+        });
+        result.map(|counts| Outcome::new(self, counts)).map_err(|error| match error.kind() {
+            ErrorKind::Policy => {
+                let (name, capacity) = (&self.policy.name, self.capacity);
+                let message = format!("the policy {name:?} failed at capacity {capacity}");
+                Error::with_source(ErrorKind::Policy, message, error)
+            }
+            _ => error,
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! A trace as inputs of the engine, and what those inputs do to pages whatever the policy.
+//!
+//! Belady's future, the driver model and the maps all need to know which pages an input uses
+//! without asking an engine. They learn it here, so that they agree.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use um_core::backend::{RegionId, Span};
+use um_core::engine::{Input, RegionKind};
+use um_core::record::Record;
+use um_core::{Advice, Device, Location, Result};
+
+/// A trace that can be played from its start any number of times.
+pub(crate) trait Script {
+    fn each_record(&self, visit: &mut dyn FnMut(&Record) -> Result<()>) -> Result<()>;
+}
+
+/// What happens to a range of pages, numbered by their address over the page size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    /// They come into being, `blank` or holding data.
+    Reserve { blank: bool },
+    /// A device requests them.
+    Request(Device),
+    /// The program brings them to a device ahead of any request.
+    Fetch,
+    /// The host uses them.
+    Host,
+    /// The program sends them to the host.
+    Leave,
+    /// A device becomes, or ceases to be, their preferred location.
+    Prefer(bool),
+    /// Their content ends.
+    End,
+}
+
+/// Follows the regions of a script, to pass over the ranges that the engine will refuse.
+pub(crate) struct Effects {
+    shift: u32,
+    regions: FxHashMap<RegionId, Span>,
+}
+
+impl Effects {
+    pub fn new(page_bytes: u64) -> Self {
+        Self { shift: page_bytes.ilog2(), regions: FxHashMap::default() }
+    }
+
+    /// The effects of the next input, none of them on an empty range.
+    pub fn of(&mut self, input: &Input) -> Vec<(Effect, Range<u64>)> {
+        let used = |at| match at {
+            Location::Host => Effect::Host,
+            Location::Device(device) => Effect::Request(device),
+        };
+        let effects = match *input {
+            Input::Reserve { region, bytes, kind } if bytes <= RegionId::MAX_BYTES => {
+                let span = *self.regions.entry(region).or_insert(region.span(0, bytes));
+                let blank = !matches!(kind, RegionKind::File | RegionKind::Adopted);
+                vec![(Effect::Reserve { blank }, span)]
+            }
+            Input::Unreserve(region) => {
+                let ended = self.regions.remove(&region).filter(|span| !span.is_empty());
+                return ended.map(|span| (Effect::End, self.touched(span))).into_iter().collect();
+            }
+            Input::Open { at, ref ranges, .. } => {
+                ranges.iter().map(|&(span, _)| (used(at), span)).collect()
+            }
+            Input::Fault(fault) => {
+                let byte = Span { start: fault.address, end: fault.address.saturating_add(1) };
+                vec![(used(fault.by), byte)]
+            }
+            Input::Allocate(span)
+            | Input::Prefetch(span, Location::Device(_))
+            | Input::Advise(span, Advice::Pin(_), true) => vec![(Effect::Fetch, span)],
+            Input::Prefetch(span, Location::Host) | Input::Evict(span) => {
+                vec![(Effect::Leave, span)]
+            }
+            Input::Advise(span, Advice::PreferredLocation(Location::Device(_)), set) => {
+                vec![(Effect::Prefer(set), span)]
+            }
+            Input::Discard(span) | Input::Free { span, .. } => vec![(Effect::End, span)],
+            _ => Vec::new(),
+        };
+        let exists = |span: &Span| {
+            !span.is_empty()
+                && self.regions.get(&span.region()).is_some_and(|all| span.end <= all.end)
+        };
+        let pages = |(effect, span): (Effect, Span)| match effect {
+            // A page that is partly freed lives on.
+            Effect::End => (effect, span.start.div_ceil(1 << self.shift)..span.end >> self.shift),
+            _ => (effect, self.touched(span)),
+        };
+        let effects = effects.into_iter().filter(|(_, span)| exists(span)).map(pages);
+        effects.filter(|(_, pages)| !pages.is_empty()).collect()
+    }
+
+    fn touched(&self, span: Span) -> Range<u64> {
+        span.start >> self.shift..((span.end - 1) >> self.shift) + 1
+    }
+}
