@@ -5,6 +5,7 @@ mod device;
 mod generate;
 mod kernel;
 mod output;
+mod replay;
 mod run;
 mod work;
 
@@ -23,12 +24,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Replay(replay::Args),
     Bench(bench::Args),
 }
 
 fn run(command: Command) -> um::Result<()> {
     match command {
         Command::Run(args) => run::run(&args),
+        Command::Replay(args) => replay::run(&args),
         Command::Bench(args) => bench::run(&args),
     }
 }

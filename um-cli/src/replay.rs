@@ -1,0 +1,209 @@
+//! `um replay`: compares policies and capacities on a trace.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use um::{Error, Result, format_size, parse_size};
+use um_lab::{Capacity, CostModel, Format, Replay, Results, Trace};
+
+use crate::output;
+
+/// Compare policies and budgets on a trace, with no GPU
+#[derive(clap::Args)]
+pub struct Args {
+    /// A recording, text, CSV, TSV, JSON Lines, oracleGeneral or uvm-eval file, plain, gzip or
+    /// zstd; - for standard input
+    trace: PathBuf,
+    /// Policies to compare, or "all" [default: a recording's own, else auto,lru,belady]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', long_help = policy_help())]
+    policy: Vec<String>,
+    /// Pages (122), sizes (64MiB) or shares of the distinct pages (50%) [default: a recording's
+    /// own, else 50%]
+    #[arg(long, alias = "budget", value_name = "N,...", value_delimiter = ',')]
+    capacity: Vec<Capacity>,
+    /// The prefetcher [default: a recording's own, else none]
+    #[arg(long, value_name = "NAME", long_help = prefetch_help())]
+    prefetch: Option<String>,
+    /// [default: a recording's own, 4KiB for addresses, 2MiB for page ids]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    page_size: Option<u64>,
+    /// The pipeline depth [default: a recording's own, else 0]
+    #[arg(long, value_name = "N")]
+    depth: Option<usize>,
+    /// The seed for policies [default: a recording's own, else 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// um, text, csv, tsv, jsonl, oracleGeneral or uvm-eval [default: detected from the content]
+    #[arg(long, value_name = "NAME")]
+    format: Option<Format>,
+    /// The column that holds the pages, by name or by number from 1
+    #[arg(long, value_name = "NAME|NUMBER")]
+    column: Option<String>,
+    /// The values are byte addresses, not page ids
+    #[arg(long)]
+    addresses: bool,
+    /// Model time with the output of `um bench --json` [default: an H200's figures]
+    #[arg(long, value_name = "FILE")]
+    calibration: Option<PathBuf>,
+    /// Bytes a second that kernels get through, like 200GB or 2e11 [default: device memory's speed]
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    compute_rate: Option<f64>,
+    /// Write an HTML report about the first policy at the first capacity
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Write the first run's modelled migrations for Perfetto or chrome://tracing
+    #[arg(long, value_name = "FILE.json")]
+    timeline: Option<PathBuf>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+fn policy_help() -> String {
+    let names = um_lab::policy_names().collect::<Vec<_>>().join(", ");
+    format!(
+        "Policies to compare: {names}, or all [default: a recording's own, else auto,lru,belady]"
+    )
+}
+
+fn prefetch_help() -> String {
+    let names = um::prefetch::names().collect::<Vec<_>>().join(", ");
+    format!("The prefetcher: {names} [default: a recording's own, else none]")
+}
+
+fn parse_rate(text: &str) -> Result<f64> {
+    let text = text.trim().trim_end_matches("/s");
+    text.parse().or_else(|_| parse_size(text).map(|bytes| bytes as f64))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (replay, trace) = (args.replay()?, args.trace()?);
+    let style = |template| ProgressStyle::with_template(template).expect("the template is valid");
+    let bar = ProgressBar::no_length().with_style(style("{spinner} reading the trace {elapsed}"));
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(100));
+    }
+    let shown = bar.clone();
+    let results = replay
+        .on_progress(move |done, planned| {
+            shown.set_style(style("{spinner} replaying {wide_bar} {pos}/{len} runs"));
+            shown.set_length(planned as u64);
+            shown.set_position(done as u64);
+        })
+        .run(trace);
+    bar.finish_and_clear();
+
+    let results = results?;
+    for warning in &results.warnings {
+        output::note(&format!("um: warning: {warning}\n"));
+    }
+    if args.json { output::print_json(&results.outcomes) } else { output::print(&table(&results)) }
+}
+
+impl Args {
+    fn replay(&self) -> Result<Replay> {
+        let mut cost =
+            self.calibration.as_ref().map_or(Ok(CostModel::h200()), CostModel::from_calibration)?;
+        if let Some(rate) = self.compute_rate {
+            cost = cost.compute_rate(rate)?;
+        }
+        let mut replay = Replay::new().cost_model(cost);
+        for name in &self.policy {
+            replay = match name.trim().eq_ignore_ascii_case("all") {
+                true => um_lab::policy_names().fold(replay, Replay::policy),
+                false => replay.policy(name),
+            };
+        }
+        for path in [&self.report, &self.timeline].into_iter().flatten() {
+            if is_same_file(path, &self.trace) {
+                let path = path.display();
+                return Err(Error::invalid(format!(
+                    "{path} is the trace itself; write to another file"
+                )));
+            }
+        }
+        if self.report.is_some() && self.report == self.timeline {
+            return Err(Error::invalid(
+                "--report and --timeline name the same file; give each its own",
+            ));
+        }
+        replay = self.capacity.iter().copied().fold(replay, Replay::capacity);
+        replay = self.prefetch.as_deref().into_iter().fold(replay, Replay::prefetch);
+        replay = self.page_size.into_iter().fold(replay, Replay::page_size);
+        replay = self.depth.into_iter().fold(replay, Replay::depth);
+        replay = self.seed.into_iter().fold(replay, Replay::seed);
+        replay = self.report.iter().fold(replay, Replay::report);
+        Ok(self.timeline.iter().fold(replay, Replay::timeline))
+    }
+
+    fn trace(&self) -> Result<Trace> {
+        let mut trace = match self.trace.to_str() {
+            Some("-") => Trace::from_reader("standard input", std::io::stdin()),
+            _ => Trace::open(&self.trace)?,
+        };
+        trace = self.format.into_iter().fold(trace, Trace::format);
+        trace = self.column.iter().fold(trace, Trace::column);
+        Ok(if self.addresses { trace.addresses() } else { trace })
+    }
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(a).is_some_and(|a| Some(a) == identity(b))
+}
+
+fn table(results: &Results) -> String {
+    let mut rows = vec![
+        [
+            "policy",
+            "capacity",
+            "misses",
+            "miss ratio",
+            "evictions",
+            "to device",
+            "to host",
+            "modelled",
+            "prefetches used",
+            "wasted",
+        ]
+        .map(String::from),
+    ];
+    rows.extend(results.outcomes.iter().map(|outcome| {
+        [
+            outcome.policy.clone(),
+            outcome.capacity.to_string(),
+            outcome.misses.to_string(),
+            format!("{:.2}%", 100.0 * outcome.misses as f64 / outcome.requests.max(1) as f64),
+            outcome.evictions.to_string(),
+            format_size(outcome.bytes_to_device),
+            format_size(outcome.bytes_to_host),
+            output::duration(outcome.modelled_seconds),
+            outcome.prefetches_used.to_string(),
+            outcome.prefetches_wasted.to_string(),
+        ]
+    }));
+    let columns =
+        if results.outcomes.iter().any(|outcome| outcome.prefetches > 0) { 10 } else { 8 };
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..columns).map(width).collect();
+
+    let first = &results.outcomes[0];
+    let mut text = format!(
+        "{} requests for {} distinct pages of {}\n\n",
+        first.requests,
+        results.distinct_pages,
+        format_size(first.page_bytes)
+    );
+    for row in &rows {
+        text += &format!("{:<1$}", row[0], widths[0]);
+        text.extend(
+            row.iter().zip(&widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}")),
+        );
+        text.push('\n');
+    }
+    text.extend(results.advice.iter().map(|advice| format!("\n{advice}\n")));
+    text
+}
