@@ -104,7 +104,9 @@ impl<'a> Rig<'a> {
 
     pub fn measure(&mut self, work: Work, source: Source, quarters: u64) -> Result<Paging> {
         let bytes = (self.budget / 4 * quarters) as usize;
-        self.loaded.take_if(|loaded| loaded.bytes != bytes);
+        let in_file = matches!(source, Source::RegisteredFile | Source::RingFile);
+        self.loaded.take_if(|loaded| in_file || loaded.bytes != bytes);
+        self.file.take_if(|_| !in_file);
         let outside = bytes.saturating_sub(self.budget as usize) as f64;
         let Link { to_device, to_host, both_ways, device, .. } = self.link;
         let (mut transfer, mut k, mut picks) = (outside / to_device, None, Vec::new());
@@ -131,11 +133,13 @@ impl<'a> Rig<'a> {
 
         let mut loaded = self.load(source, bytes)?;
         let page_bytes = loaded.manager.page_size();
-        if let (Work::Gather(_), Some(in_place)) = (work, baselines.in_place) {
-            transfer = in_place * share_outside(&picks, page_bytes, self.budget);
+        if let Work::Gather(_) = work {
+            // On the simulator, reading in place costs nothing extra.
+            transfer =
+                baselines.in_place.unwrap_or(0.0) * share_outside(&picks, page_bytes, self.budget);
         }
         let timing = loaded.time(&mut trial, passes)?;
-        if matches!(source, Source::Chunks | Source::OneLease) {
+        if !in_file {
             self.loaded = Some(loaded);
         }
         // Where the data outgrows the card, a sweep's resident time follows from the device's rate.
@@ -251,7 +255,6 @@ impl<'a> Rig<'a> {
                 return Ok(loaded);
             }
         };
-        self.loaded = None;
         let manager = self.builder().pinned_limit(pinned_limit).build()?;
         let file = match self.file.take() {
             Some(file) => file,

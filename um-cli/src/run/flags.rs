@@ -19,13 +19,13 @@ pub struct Paging {
     /// The eviction policy, such as auto, lru or arc [default: auto]
     #[arg(long, global = true, value_name = "NAME")]
     policy: Option<String>,
-    /// The prefetcher, such as none or sequential
+    /// The prefetcher, such as none or sequential [default: auto]
     #[arg(long, global = true, value_name = "NAME")]
     prefetch: Option<String>,
-    /// How many frames to keep in flight; 0 turns pipelining off
+    /// How many frames to keep in flight; 0 turns pipelining off [default: 4]
     #[arg(long, global = true, value_name = "N")]
     depth: Option<usize>,
-    /// How much each kernel leases [default: derived from the page size]
+    /// How much each kernel leases [default: derived from the budget]
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub chunk: Option<u64>,
 }
@@ -78,7 +78,7 @@ pub struct Flags {
     /// The most host memory to pin for a data file
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub pinned_limit: Option<u64>,
-    /// How kernels reach the data
+    /// How kernels reach the data; fault is a raw pointer, on sim and cuda-managed
     #[arg(long, global = true, value_enum, default_value_t = Access::Lease, ignore_case = true)]
     pub access: Access,
     /// Record the run for `um replay`
@@ -108,9 +108,7 @@ impl Flags {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Access {
-    /// Lease each piece before its kernel runs
     Lease,
-    /// Use a raw pointer, on back ends that fault
     Fault,
 }
 

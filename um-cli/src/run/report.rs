@@ -43,7 +43,11 @@ impl Outcome {
 
 #[derive(Serialize)]
 pub struct Counts {
+    requests: u64,
     faults: u64,
+    prefetches: u64,
+    prefetches_wasted: u64,
+    in_place_maps: u64,
     evictions: u64,
     bytes_to_device: u64,
     bytes_to_host: u64,
@@ -53,7 +57,11 @@ pub struct Counts {
 impl From<Stats> for Counts {
     fn from(stats: Stats) -> Self {
         Self {
+            requests: stats.requests,
             faults: stats.faults,
+            prefetches: stats.prefetches,
+            prefetches_wasted: stats.prefetches_wasted,
+            in_place_maps: stats.in_place_maps,
             evictions: stats.evictions,
             bytes_to_device: stats.bytes_to_device,
             bytes_to_host: stats.bytes_to_host,
@@ -84,6 +92,7 @@ impl Report {
         line("time", duration(self.seconds));
         line("passes", list(&self.pass_seconds, |&seconds| duration(seconds)));
         line("faults", stats.faults.to_string());
+        line("prefetches", format!("{} ({} unused)", stats.prefetches, stats.prefetches_wasted));
         line("evictions", stats.evictions.to_string());
         line("to device", format_size(stats.bytes_to_device));
         line("to host", format_size(stats.bytes_to_host));

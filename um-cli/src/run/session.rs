@@ -82,6 +82,9 @@ impl Session {
                      or --backend sim or cuda-managed",
                 ));
             }
+            Access::Fault if origin == Origin::File && manager.backend() != "sim" => {
+                return Err(Error::invalid("only `sim` can fault on a file; use --access lease"));
+            }
             Access::Fault => Reach::Faults,
         };
         let style = ProgressStyle::with_template("{msg:10} {wide_bar} {percent:>3}% {eta:>4}");
