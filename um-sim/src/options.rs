@@ -18,7 +18,8 @@ impl Default for SimOptions {
 }
 
 impl SimOptions {
-    /// How many devices to simulate, from 1 (the default) to 14.
+    /// How many devices to simulate, from 1 (the default) to 14. `um::Builder` sets it.
+    #[doc(hidden)]
     #[must_use]
     pub fn devices(mut self, count: usize) -> Self {
         self.devices = count;
