@@ -137,6 +137,12 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// Called once, before any of the methods below.
     fn start(&mut self, setup: Setup) -> Result<()>;
 
+    /// Fails in a process that was forked from the one that started the back end. The manager
+    /// then refuses every call and frees nothing, since its threads and memory are the parent's.
+    fn check_process(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Reserves addresses for `bytes` (above 0), rounded up to whole pages. It commits no memory.
     fn reserve(&self, region: RegionId, bytes: u64, home: Home) -> Result<Addresses>;
 

@@ -151,9 +151,9 @@ pub enum Step {
     /// the frames' last users: the copies and zeroings that follow must not write to the frames
     /// before those fences.
     ///
-    /// Once a back end has seen a fault, and so may have skipped a wait, a kernel can be waiting
-    /// for this page before it is filled. From then on this step must only note the backing and
-    /// leave the window revoked, until [`Step::Regrant`].
+    /// While a back end serves a fault, and until the kernels whose fences it skipped have ended, a
+    /// kernel can be using this page before it is filled. This step must then only note the backing
+    /// and leave the window revoked, until [`Step::Regrant`].
     Map {
         /// Whose window.
         device: Device,
@@ -188,8 +188,9 @@ pub enum Step {
         /// Where.
         at: Location,
     },
-    /// Answers a fault in a window: opens the page's mapping there. The back end must revoke it
-    /// again, in every window, before any later copy or zeroing of that page.
+    /// Answers a fault in a window: opens the page's mapping there, and if it is writable, revokes
+    /// the windows that show other memory. A copy or zeroing that may overtake a kernel must first
+    /// revoke the page in every window.
     Regrant {
         /// Whose window.
         device: Device,

@@ -249,7 +249,7 @@ impl<T: Pod> ManagedSlice<T> {
             RegionKind::File if shared.abilities.faults => {}
             _ => return unsupported("only an ordinary buffer has a unified address".into()),
         }
-        shared.expose();
+        shared.expose()?;
         if shared.abilities.coherent && !self.allocation.exposed.load(SeqCst) {
             // No fault will tell us of the first touch, so the zeros are made now.
             let (allocation, span) = (self.allocation.clone(), self.allocation.span);

@@ -34,10 +34,9 @@ impl Engine {
         }
 
         let page = self.table.touch(fault.address >> self.page_shift);
-        if !self.last_faults.contains(&page) {
-            self.last_faults.truncate(SPARED - 1);
-            self.last_faults.insert(0, page);
-        }
+        self.last_faults.retain(|spared| *spared != page);
+        self.last_faults.truncate(SPARED - 1);
+        self.last_faults.insert(0, page);
         let device = match fault.by {
             Location::Device(device) => device,
             // A file has no host page to show, so the host reads it from a frame.

@@ -108,14 +108,15 @@ impl Engine {
         let pool = &mut self.pools[device.0];
         pool.loads = pool.loads.wrapping_add(1);
         let loaded_at = pool.loads;
+        // The slot comes first, so that the successor of a policy that panics learns of the page.
+        pool.edit(page, |slot| {
+            *slot = Slot { state, frame, loaded_at, prefetched: !demand, heat: 0, ..*slot };
+        });
         if state == State::Paged {
             pool.consult(
                 |policy, _| if demand { policy.insert(page) } else { policy.prefetched(page) },
             );
         }
-        pool.edit(page, |slot| {
-            *slot = Slot { state, frame, loaded_at, prefetched: !demand, heat: 0, ..*slot };
-        });
         let kind = if demand { EventKind::Fault } else { EventKind::Prefetch };
         self.note(kind, device, self.page_span(page));
         Ok(true)

@@ -1,6 +1,5 @@
 //! Leases, views, faults and explicit moves: each is an input, its steps, and then its waits.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{OnceLock, Weak};
 
 use super::hazards::{Fences, wait_for};
@@ -59,6 +58,7 @@ impl Shared {
     /// Ends a lease. Its pages are reused only after the work queued on the stream so far.
     pub fn close_lease(&self, ticket: u64, ranges: &Ranges, stream: &Stream) -> Result<()> {
         let _span = tracing::trace_span!("release", ?ranges).entered();
+        self.backend.check_process()?;
         let mut state = self.state.lock();
         // Recording under the lock keeps each lane's fences in order in the hazard table.
         match stream.queue().record() {
@@ -101,6 +101,7 @@ impl Shared {
 
     /// Ends a view. The bytes of an always-mapped buffer are back on the device when it returns.
     pub fn close_view(&self, ticket: u64, span: Span) -> Result<()> {
+        self.backend.check_process()?;
         let mut state = self.state.lock();
         let ready_at = self.apply(&mut state, &Input::Close(ticket))?;
         if state.is_always_mapped(span) {
@@ -206,9 +207,15 @@ impl Shared {
         }
     }
 
-    /// Notes that accesses may now come with no lease or view.
-    pub fn expose(&self) {
-        self.exposed.store(true, SeqCst);
+    /// Notes that accesses may now come with no lease or view. Their faults let steps overtake
+    /// kernels, so it waits for the kernels whose bytes have been erased without a wait.
+    pub fn expose(&self) -> Result<()> {
+        let mut state = self.lock()?;
+        state.exposed = true;
+        let users = state.users_of_erased.clone();
+        self.unlocked(&mut state, || wait_for(&users))?;
+        state.users_of_erased.clear();
+        Ok(())
     }
 }
 

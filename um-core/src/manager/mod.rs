@@ -82,11 +82,12 @@ impl Manager {
                 recording: Recording(Ok(writer.transpose().map_err(unwritable)?)),
                 next_ticket: 0,
                 lost: None,
+                exposed: false,
+                users_of_erased: Vec::new(),
             }),
             host_pages: Mutex::new(HostPages::new(page_bytes, config.host_limit)),
             progress: Default::default(),
             work: Default::default(),
-            exposed: Default::default(),
             _faults: relay.clone(),
         });
         relay.0.get_or_init(|| Arc::downgrade(&shared));
@@ -251,6 +252,9 @@ impl fmt::Debug for Manager {
 impl Drop for Owner {
     fn drop(&mut self) {
         let shared = &self.shared;
+        if shared.backend.check_process().is_err() {
+            return std::mem::forget((shared.clone(), self.mover.take()));
+        }
         let mut state = shared.state.lock();
         // No buffer is left, so the steps still queued have nothing to save. Only the work already
         // started matters, and a kernel among it may yet fault and need them.

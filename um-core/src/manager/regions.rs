@@ -4,7 +4,6 @@
 //! or adopted memory has a region to itself.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashMap;
 
@@ -133,6 +132,7 @@ impl Shared {
 
     /// Frees a buffer. After an error the device may still use its memory, which is then kept.
     pub fn free(&self, region: &Region, span: Span) -> Result<()> {
+        self.backend.check_process()?;
         let mut state = self.state.lock();
         if matches!(region.kind, RegionKind::AlwaysMapped(_)) {
             self.unlocked(&mut state, || self.backend.synchronize())?;
@@ -163,8 +163,15 @@ impl Shared {
     /// Where faults can happen, a step may run without waiting for kernels. That is harmless when
     /// it moves bytes, but not when it erases them, so the wait comes before the decision.
     pub(super) fn settle_before_erasing(&self, state: &mut Locked<'_>, span: Span) -> Result<()> {
-        if self.abilities.faults && self.exposed.load(SeqCst) {
+        if self.abilities.faults && state.exposed {
             self.settle(state, span, true)?;
+        } else if self.abilities.faults {
+            let users = state.hazards.all(span);
+            let erased = &mut state.users_of_erased;
+            if erased.len() + users.len() > erased.capacity() {
+                erased.retain(|fence| !fence.has_passed());
+            }
+            erased.extend(users);
         }
         Ok(())
     }

@@ -5,7 +5,6 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -14,7 +13,7 @@ use super::host_pages::HostPages;
 use super::mover::Queue;
 use super::regions::Regions;
 use super::watchers::Watchers;
-use crate::backend::{Backend, Capabilities, FaultHandler, Frame, Quota, Span};
+use crate::backend::{Backend, Capabilities, FaultHandler, Fence, Frame, Quota, Span};
 use crate::engine::{Engine, Input, Supply};
 use crate::record::{Header, Refusal, Writer};
 use crate::{Error, ErrorKind, Result, format_size};
@@ -32,8 +31,6 @@ pub(crate) struct Shared {
     pub(super) progress: Condvar,
     /// Signals that the mover thread has work.
     pub(super) work: Condvar,
-    /// Whether a unified address has been handed out, so that faults can happen.
-    pub(super) exposed: AtomicBool,
     /// The back end holds this weakly.
     pub(super) _faults: Arc<dyn FaultHandler>,
 }
@@ -47,6 +44,10 @@ pub(super) struct State {
     pub recording: Recording,
     pub next_ticket: u64,
     pub lost: Option<Error>,
+    /// Whether a unified address has been handed out, so that faults can happen.
+    pub exposed: bool,
+    /// Until then: the kernels that were using bytes when those were freed or overwritten.
+    pub users_of_erased: Vec<Fence>,
 }
 
 pub(super) type Locked<'a> = MutexGuard<'a, State>;
@@ -101,6 +102,7 @@ impl Shared {
 
     /// Locks the state for a call that needs a working device.
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
+        self.backend.check_process()?;
         let state = self.state.lock();
         state.lost.clone().map_or(Ok(state), Err)
     }
