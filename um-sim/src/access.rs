@@ -41,9 +41,9 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(crate) fn new(page: usize, keys: Option<&'static Keys>) -> Self {
+    pub(crate) fn new(page: usize, keys: Option<&'static Keys>) -> Result<Self> {
         let (windows, unified) = Default::default();
-        Self { table: Table::new(page), windows, unified, keys, side: None }
+        Ok(Self { table: Table::new(page)?, windows, unified, keys, side: None })
     }
 
     pub(crate) fn grant_at(&self, page: usize) -> Option<Grant> {
@@ -95,10 +95,12 @@ impl Access {
         remove_range(&mut self.unified, range);
     }
 
-    /// Closes a window page until the engine maps it again.
+    /// Closes a page until the engine grants it again.
     pub(crate) fn withhold(&mut self, page: usize) -> Result<()> {
         self.with_room(|table| table.unmap(page..page + 1))?;
-        self.windows.entry(page).and_modify(|grant| grant.withheld = true);
+        for grants in [&mut self.windows, &mut self.unified] {
+            grants.entry(page).and_modify(|grant| grant.withheld = true);
+        }
         Ok(())
     }
 
@@ -130,7 +132,7 @@ impl Access {
             if self.table.is_crowded() {
                 return self.shed();
             }
-            self.table.map(run, first)?;
+            self.with_room(|table| table.map(run.clone(), first))?;
         }
         Ok(())
     }
@@ -139,7 +141,7 @@ impl Access {
     fn with_room(&mut self, change: impl Fn(&mut Table) -> Result<()>) -> Result<()> {
         match change(&mut self.table) {
             Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
-                self.table.unmap_where(|_| true)?;
+                self.table.retreat()?;
                 change(&mut self.table)
             }
             outcome => outcome,

@@ -95,7 +95,7 @@ impl Machine {
             },
             keys,
             synchronous: setup.synchronous,
-            access: Mutex::new(Access::new(page, keys)),
+            access: Mutex::new(Access::new(page, keys)?),
             progress: Arc::default(),
             has_exposed: AtomicBool::new(false),
             kernels: AtomicUsize::new(0),
@@ -215,6 +215,10 @@ unsafe impl Backend for SimBackend {
             })?;
         (self.process, self.started) = (Process::current(), Some((machine, service)));
         Ok(())
+    }
+
+    fn check_process(&self) -> Result<()> {
+        self.process.check()
     }
 
     fn reserve(&self, id: RegionId, bytes: u64, home: Home) -> Result<Addresses> {

@@ -124,8 +124,11 @@ impl Service {
                     access.withhold_unified()?;
                 }
                 drop(access);
-                self.run_engine(Fault { address, by, write, window: window.is_some() })?;
+                let outcome =
+                    self.run_engine(Fault { address, by, write, window: window.is_some() });
                 access = machine.access.lock();
+                // A file's read error shows after the page has opened. The access must still fail.
+                outcome.inspect_err(|_| drop(access.withhold(page)))?;
             }
         }
         let admitted = access.grant_at(page).is_some_and(|grant| grant.admits(by));

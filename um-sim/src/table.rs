@@ -5,16 +5,19 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use um_core::Result;
 
 use crate::limits;
 use crate::store::Memory;
-use crate::sys::{self, Protection};
+use crate::sys::{self, Protection, Reservation};
 
 /// The mappings of every table in the process, since they share one limit.
 static IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
+/// How many of them there may be.
+static ALLOWED: LazyLock<AtomicUsize> = LazyLock::new(|| limits::mappings().into());
 static STAMPS: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,14 +46,39 @@ pub(crate) struct Table {
     pages: BTreeMap<usize, (Mapping, u64)>,
     /// How many times the kernel has had to split a mapping between two of our pages.
     splits: usize,
+    /// Holds a few mappings to give up at the kernel's limit, where even unmapping needs one.
+    ballast: Reservation,
 }
 
 impl Table {
     /// A table may always have this many, so that its faults make progress.
     const ALLOWANCE: usize = 128;
 
-    pub(crate) fn new(page: usize) -> Self {
-        Self { page, pages: BTreeMap::new(), splits: 0 }
+    const BALLAST_PAGES: usize = 8;
+
+    pub(crate) fn new(page: usize) -> Result<Self> {
+        let ballast = Reservation::new(Self::BALLAST_PAGES * limits::os_page())?;
+        let table = Self { page, pages: BTreeMap::new(), splits: 0, ballast };
+        table.set_ballast(Protection::Read)?;
+        Ok(table)
+    }
+
+    fn set_ballast(&self, protection: Protection) -> Result<()> {
+        let (start, page) = (self.ballast.start(), limits::os_page());
+        // SAFETY: these pages lie in our reservation.
+        let protect = |n: usize| unsafe { sys::protect(start + n * page, page, protection, None) };
+        (1..Self::BALLAST_PAGES).step_by(2).try_for_each(protect)
+    }
+
+    /// After the kernel has refused a mapping: unmaps everything, and from now on leaves the rest of
+    /// the program half of the room that we had.
+    pub(crate) fn retreat(&mut self) -> Result<()> {
+        if self.splits > Self::ALLOWANCE {
+            ALLOWED.fetch_min(IN_PROCESS.load(Relaxed) / 2, Relaxed);
+        }
+        self.set_ballast(Protection::None)?;
+        self.unmap_where(|_| true)?;
+        self.set_ballast(Protection::Read)
     }
 
     pub(crate) fn get(&self, page: usize) -> Option<(Mapping, u64)> {
@@ -64,7 +92,7 @@ impl Table {
 
     /// Whether this table should give up mappings before it makes more.
     pub(crate) fn is_crowded(&self) -> bool {
-        self.splits > Self::ALLOWANCE && IN_PROCESS.load(Relaxed) >= limits::mappings()
+        self.splits > Self::ALLOWANCE && IN_PROCESS.load(Relaxed) >= ALLOWED.load(Relaxed)
     }
 
     /// Groups pages, given in rising order, into runs that one call can map.

@@ -181,7 +181,7 @@ fn the_table_counts_mappings_as_the_kernel_does() {
     let (addresses, store) = (Reservation::new(42 * PAGE).unwrap(), Store::new("test").unwrap());
     let extent = store.extend(48 * PAGE).unwrap();
     let start = addresses.start() + PAGE;
-    let (mut table, mut seed) = (Table::new(PAGE), 1u64);
+    let (mut table, mut seed) = (Table::new(PAGE).unwrap(), 1u64);
     let mut below = |limit: usize| {
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (seed >> 33) as usize % limit

@@ -15,6 +15,7 @@ pub const CHILDREN: &[Case<fn(Mode)>] = cases![
     the_device_store_holds_no_more_than_the_budget,
     a_forked_child_cannot_reach_its_parents_data,
     scattered_pages_leave_mappings_for_the_program,
+    the_simulator_retreats_when_the_program_takes_the_mappings,
 ];
 
 fn a_thread_older_than_the_simulator_can_use_it(mode: Mode) {
@@ -116,15 +117,29 @@ fn a_forked_child_cannot_reach_its_parents_data(mode: Mode) {
     assert_eq!(forked(|| drop(last.take())), 0);
 }
 
-/// Most of the limit is used up beforehand, as the simulator would otherwise need 25,000 faults.
+fn mapping_limit() -> usize {
+    std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap()
+}
+
 fn scattered_pages_leave_mappings_for_the_program(mode: Mode) {
-    const PAGES: usize = 1500;
-    let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+    // The modes differ in nothing that counts here, so one of them pays for the full limit.
+    let pages = if mode == Mode::Flips { (mapping_limit() * 2 / 5).min(30_000) } else { 1000 };
+    let manager = manager(mode.options(), Config { page_bytes: None, ..config() });
+    let stride = 2 * manager.page_size() as usize / 8;
+    let buffer = manager.alloc(pages * stride).unwrap();
+    let raw = Raw::of(&buffer);
+    (0..pages).for_each(|n| raw.set(n * stride, n as u64));
+    assert!(mappings().lines().count() < mapping_limit() * 3 / 4);
+    assert!((0..pages).step_by(100).all(|n| raw.get(n * stride) == n as u64));
+}
+
+fn the_simulator_retreats_when_the_program_takes_the_mappings(mode: Mode) {
+    const PAGES: usize = 1000;
     let manager = mode.manager();
     let buffer = manager.alloc(2 * PAGES * WORDS).unwrap();
     let raw = Raw::of(&buffer);
     raw.set(0, 0);
-    let taken = limit.trim().parse::<usize>().unwrap() - mappings().lines().count() - PAGES;
+    let taken = mapping_limit() - mappings().lines().count() - PAGES;
     // SAFETY: the mappings are new, and are never used.
     unsafe {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

@@ -189,7 +189,7 @@ fn a_changed_file_is_an_error() {
 
 fn synchronous_launches_wait() {
     let manager = manager(SimOptions::default(), Config { synchronous: true, ..config() });
-    let kernel = |()| (pause(), std::panic::resume_unwind(Box::new(()))).1;
+    let kernel = |()| std::panic::resume_unwind(Box::new(()));
     let error = launch(&manager.stream().unwrap(), (), kernel).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Kernel);
 }

@@ -72,7 +72,7 @@ struct Segment {
 }
 
 /// One use of a segment: it expects one version, and leaves another.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 struct Visit {
     start: usize,
     old: u64,
@@ -86,12 +86,12 @@ impl Visit {
     }
 
     fn run(self, words: *const u64) {
-        let words = Raw(words as usize);
+        let (words, Self { how, start, old, .. }) = (Raw(words as usize), self);
         for index in (0..SEGMENT).step_by(STRIDE) {
             let value = |version: u64| version * (1 + self.start + index) as u64;
             let found = words.get(index);
             let version = found as f64 / value(1) as f64;
-            assert_eq!(found, value(self.old), "{self:?} found version {version} at {index}");
+            assert_eq!(found, value(self.old), "{how} at {start} found {version}, not {old}");
             if self.new != self.old {
                 words.set(index, value(self.new));
             }
