@@ -63,7 +63,8 @@ impl Backend {
                 };
             }
             Self::Sim => Box::new(SimBackend::new(sim.devices(ordinals.len()))?),
-            Self::Cuda | Self::CudaManaged => {
+            Self::Cuda => Box::new(um_cuda::CudaBackend::new(ordinals)?),
+            Self::CudaManaged => {
                 return Err(Error::new(ErrorKind::Unavailable, format!("{self} is not built yet")));
             }
         };

@@ -13,7 +13,7 @@ fn available_under(root: &Path) -> u64 {
     let ram = field(&text("proc/meminfo".as_ref()), "MemAvailable:").map(|kib| kib << 10);
     let mut room = ram.unwrap_or(u64::MAX);
     for line in text("proc/self/cgroup".as_ref()).lines() {
-        let (mount, limit, used) = match line.splitn(3, ':').nth(1) {
+        let (mount, limit, used) = match line.split(':').nth(1) {
             Some("") => ("sys/fs/cgroup", "memory.max", ["anon", "shmem"]),
             Some("memory") => {
                 ("sys/fs/cgroup/memory", "memory.limit_in_bytes", ["total_rss", "total_shmem"])

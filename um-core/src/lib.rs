@@ -15,8 +15,8 @@ mod stats;
 
 pub use backend::Stream;
 pub use buffer::{
-    Chunks, ChunksMut, Lease, LeaseMut, ManagedBuffer, ManagedSlice, Request, RequestMut, Requests,
-    SharedBuffer, SubSlice, SubSliceMut, View, ViewMut,
+    Chunks, ChunksMut, Lease, LeaseMut, ManagedBuffer, ManagedSlice, Pitched, Request, RequestMut,
+    Requests, SharedBuffer, SubSlice, SubSliceMut, View, ViewMut,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use manager::{Choice, Config, Manager};

@@ -1,1 +1,17 @@
-//! The CUDA back ends of um.
+//! The CUDA back ends of um. Programs use them through the `um` crate.
+//!
+//! Every driver call goes through cudarc. Nothing is loaded until a back end is opened, and a
+//! missing or old driver is an error value.
+
+mod context;
+mod driver;
+mod home;
+mod interop;
+mod ring;
+mod stream;
+mod vmm;
+
+pub use context::warm_up;
+pub use cudarc;
+pub use interop::{CudaLease, CudaLeaseMut, IntoCuda, cudarc_stream, wrap_stream};
+pub use vmm::CudaBackend;

@@ -10,7 +10,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use um_core::backend::{Fence, Queue, Signal};
+use um_core::backend::{Block, Fence, Queue, Signal};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
 use crate::backend::Machine;
@@ -162,5 +162,24 @@ unsafe impl Queue for SimStream {
             machine.turn_to_host();
         }
         self.lane.failure.lock().take().map_or(Ok(()), Err)
+    }
+
+    unsafe fn copy(&self, blocks: &[Block]) -> Result<()> {
+        let blocks = blocks.to_vec();
+        self.launch(move || {
+            for Block { to, to_pitch, from, from_pitch, width, rows } in blocks {
+                for row in 0..rows {
+                    let (to, from) = (to + row * to_pitch, from + row * from_pitch);
+                    // SAFETY: the caller has leased both rows on this stream, and they are apart.
+                    unsafe {
+                        std::ptr::copy_nonoverlapping(
+                            from as *const u8,
+                            to as *mut u8,
+                            width as usize,
+                        )
+                    };
+                }
+            }
+        })
     }
 }

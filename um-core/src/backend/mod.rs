@@ -20,7 +20,7 @@ use std::sync::{Arc, Weak};
 pub use file::FileRange;
 pub use quota::Quota;
 pub use step::{Backing, Frame, Locations, RegionId, Span, Step};
-pub use stream::{Fence, Queue, Signal, Stream};
+pub use stream::{Block, Fence, Queue, Signal, Stream};
 
 use crate::{Advice, Device, Location, Result};
 

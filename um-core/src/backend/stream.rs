@@ -32,6 +32,31 @@ pub unsafe trait Queue: Any + Send + Sync {
 
     /// Waits for the work queued so far.
     fn synchronize(&self) -> Result<()>;
+
+    /// Queues copies between window addresses.
+    ///
+    /// # Safety
+    ///
+    /// Every byte must be under a lease on this stream, a write lease if it is a destination, and
+    /// no destination may overlap a source.
+    unsafe fn copy(&self, blocks: &[Block]) -> Result<()>;
+}
+
+/// Rows of bytes to copy between two window addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// The first byte of the destination.
+    pub to: u64,
+    /// The distance between the destination's rows.
+    pub to_pitch: u64,
+    /// The first byte of the source.
+    pub from: u64,
+    /// The distance between the source's rows.
+    pub from_pitch: u64,
+    /// The length of a row; above 0.
+    pub width: u64,
+    /// How many rows there are; above 0.
+    pub rows: u64,
 }
 
 /// A queue of work on one device. Clones are the same stream.

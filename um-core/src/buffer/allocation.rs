@@ -99,6 +99,11 @@ impl OpenLease {
         })
     }
 
+    /// Where one of its parts starts on its device.
+    pub(super) fn address(&self, part: &Part) -> u64 {
+        part.allocation.region.addresses.windows[self.stream.device().0] + part.span.offset()
+    }
+
     pub(super) fn close(&mut self) -> Result<()> {
         let Some(ticket) = self.ticket.take() else { return Ok(()) };
         // After an error the range stays open in the engine, so freeing it fails and keeps it.

@@ -139,8 +139,7 @@ impl<'a, T> Requests for Request<'a, T> {
 
     fn grant(self, open: &Arc<OpenLease>) -> Result<Self::Leases> {
         let (part, range) = self.part?;
-        let address =
-            part.allocation.region.addresses.windows[open.stream.device().0] + part.span.offset();
+        let address = open.address(&part);
         Ok(Lease { open: open.clone(), address, range, _buffer: PhantomData })
     }
 }

@@ -7,6 +7,7 @@ mod lease;
 mod owned;
 mod shared;
 mod slice;
+mod stream_copy;
 mod view;
 
 pub use chunks::{Chunks, ChunksMut};
@@ -14,6 +15,7 @@ pub use lease::{Lease, LeaseMut, Request, RequestMut, Requests};
 pub use owned::ManagedBuffer;
 pub use shared::SharedBuffer;
 pub use slice::{ManagedSlice, SubSlice, SubSliceMut};
+pub use stream_copy::Pitched;
 pub use view::{View, ViewMut};
 
 use crate::{Error, ErrorKind, Result};

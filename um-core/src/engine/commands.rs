@@ -113,7 +113,7 @@ impl Engine {
                 self.keep_mapped(span, owner, false, supply)?;
             }
             (_, Location::Device(device)) => {
-                drop(self.bring(span, device, Need::Command, supply)?)
+                self.bring(span, device, Need::Command, supply)?;
             }
             (_, Location::Host) => self.save(span, supply)?,
         }

@@ -1,0 +1,167 @@
+//! Finding the driver, and turning its result codes into errors.
+//!
+//! cudarc panics on a missing library or symbol, so [`load`] checks for both before the first call.
+
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{self, CUresult};
+use um_core::{Error, ErrorKind, Result};
+
+/// CUDA 12.2, the first with host memory in the virtual memory API.
+const OLDEST_VERSION: i32 = 12020;
+
+/// Every function that this crate calls through cudarc on any path, cudarc's own calls included.
+const SYMBOLS: &[&CStr] = &[
+    c"cuInit",
+    c"cuCtxGetCurrent",
+    c"cuCtxSetCurrent",
+    c"cuCtxSynchronize",
+    c"cuDeviceCanAccessPeer",
+    c"cuDeviceGet",
+    c"cuDeviceGetAttribute",
+    c"cuDeviceGetCount",
+    c"cuDevicePrimaryCtxRelease_v2",
+    c"cuDevicePrimaryCtxRetain",
+    c"cuEventCreate",
+    c"cuEventDestroy_v2",
+    c"cuEventQuery",
+    c"cuEventRecord",
+    c"cuEventSynchronize",
+    c"cuMemAddressFree",
+    c"cuMemAddressReserve",
+    c"cuMemCreate",
+    c"cuMemFreeHost",
+    c"cuMemGetAllocationGranularity",
+    c"cuMemGetInfo_v2",
+    c"cuMemHostAlloc",
+    c"cuMemHostRegister_v2",
+    c"cuMemHostUnregister",
+    c"cuMemMap",
+    c"cuMemRelease",
+    c"cuMemSetAccess",
+    c"cuMemUnmap",
+    c"cuMemcpy2DAsync_v2",
+    c"cuMemcpyAsync",
+    c"cuMemsetD8Async",
+    c"cuStreamCreate",
+    c"cuStreamDestroy_v2",
+    c"cuStreamGetCtx",
+    c"cuStreamGetId",
+    c"cuStreamSynchronize",
+    c"cuStreamWaitEvent",
+];
+
+/// Calls a driver function, and gives an error that names it if it fails.
+macro_rules! cu {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::driver::check(::cudarc::driver::sys::$function($($argument),*), stringify!($function))
+    };
+}
+pub(crate) use cu;
+
+pub(crate) fn check(code: CUresult, call: &str) -> Result<()> {
+    use CUresult::*;
+    let kind = match code {
+        CUDA_SUCCESS => return Ok(()),
+        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfDeviceMemory,
+        CUDA_ERROR_NOT_SUPPORTED => ErrorKind::Unsupported,
+        CUDA_ERROR_DEINITIALIZED
+        | CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUDA_ERROR_LAUNCH_TIMEOUT
+        | CUDA_ERROR_CONTEXT_IS_DESTROYED
+        | CUDA_ERROR_ASSERT
+        | CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUDA_ERROR_INVALID_PC
+        | CUDA_ERROR_LAUNCH_FAILED => {
+            let message = format!("the CUDA context is lost: {call} gave {code:?}");
+            return Err(Error::new(ErrorKind::DeviceLost, message));
+        }
+        _ => ErrorKind::Driver,
+    };
+    Err(Error::new(kind, format!("{call} failed with {code:?}")))
+}
+
+/// The result of a call on cudarc's safe layer.
+pub(crate) fn safely<T>(result: Result<T, DriverError>, call: &str) -> Result<T> {
+    result.map_err(|error| {
+        check(error.0, call).err().unwrap_or_else(|| Error::new(ErrorKind::Driver, call))
+    })
+}
+
+/// For calls that allocate on the host: the driver has one code for both kinds of memory.
+pub(crate) fn on_host(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::OutOfDeviceMemory => {
+            Error::with_source(ErrorKind::OutOfHostMemory, "cannot pin more host memory", error)
+        }
+        _ => error,
+    }
+}
+
+pub(crate) fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// The address of a driver function, if the driver has it.
+pub(crate) fn symbol(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the handle is that of a library which is never closed, and the name ends in NUL.
+    let address = unsafe { libc::dlsym(library()? as *mut c_void, name.as_ptr()) };
+    (!address.is_null()).then_some(address)
+}
+
+fn library() -> Option<usize> {
+    static HANDLE: OnceLock<usize> = OnceLock::new();
+    if HANDLE.get().is_none() {
+        // The names and their order are cudarc's, so both find the same library.
+        let opened = [c"libcuda.so", c"libcuda.so.1"].into_iter().find_map(|name| {
+            // SAFETY: loading the driver runs its initialisers, which is what we are here for.
+            let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY) };
+            (!handle.is_null()).then_some(handle as usize)
+        })?;
+        HANDLE.get_or_init(|| opened);
+    }
+    HANDLE.get().copied()
+}
+
+/// Loads and initialises the driver. Returns its version, such as 12020.
+pub(crate) fn load() -> Result<i32> {
+    if library().is_none() {
+        return Err(unavailable("no NVIDIA driver was found (libcuda.so.1 cannot be loaded)"));
+    }
+    let lacks = |name: &CStr| {
+        unavailable(format!("the NVIDIA driver lacks {}; update it", name.to_string_lossy()))
+    };
+    symbol(c"cuDriverGetVersion").ok_or_else(|| lacks(c"cuDriverGetVersion"))?;
+    let mut version = 0;
+    // SAFETY: the symbol exists, and the pointer is to a local.
+    unsafe { cu!(cuDriverGetVersion(&mut version)) }.map_err(cannot_start)?;
+    if version < OLDEST_VERSION {
+        return Err(unavailable(format!(
+            "the NVIDIA driver supports CUDA {}.{}, and um needs 12.2 (driver 535) or later",
+            version / 1000,
+            version % 1000 / 10
+        )));
+    }
+    if let Some(name) = SYMBOLS.iter().find(|name| symbol(name).is_none()) {
+        return Err(lacks(name));
+    }
+    // SAFETY: the symbol exists, and 0 is the only valid flag.
+    unsafe { cu!(cuInit(0)) }.map_err(cannot_start)?;
+    Ok(version)
+}
+
+fn cannot_start(cause: Error) -> Error {
+    Error::with_source(ErrorKind::Unavailable, "the NVIDIA driver cannot start", cause)
+}
+
+/// A `CUmemLocation`. Its second field is an `int` in every CUDA version, under several names.
+pub(crate) fn location(kind: sys::CUmemLocationType, id: i32) -> sys::CUmemLocation {
+    // SAFETY: the struct is these two 32-bit fields, and `kind` is valid for the first.
+    unsafe { std::mem::transmute([kind as i32, id]) }
+}

@@ -1,0 +1,291 @@
+//! The `cuda` back end: reserved addresses, with plain device frames and pinned host pages mapped
+//! into them. It allocates no managed memory.
+
+mod host;
+mod memory;
+mod steps;
+mod window;
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdevice_attribute::*;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use um_core::backend::{
+    Addresses, Backend, Capabilities, Fence, Frame, Home, RegionId, Setup, Span, Step, Stream,
+};
+use um_core::{Device, Error, ErrorKind, Result};
+
+use self::host::HostPages;
+use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node, twice};
+use self::window::Windows;
+use crate::context::{Current, Gpus};
+use crate::driver::unavailable;
+use crate::home::{Homes, OuterHome};
+use crate::stream::{Lane, UserStream};
+
+/// Larger pages waste more of the budget on frames in flight, and smaller ones more time on remapping.
+const BEST_PAGE_BYTES: u64 = 16 << 20;
+const ARENA_BYTES: u64 = 64 << 30;
+
+/// The `cuda` back end.
+pub struct CudaBackend {
+    regions: Mutex<FxHashMap<RegionId, Arc<Region>>>,
+    frames: Mutex<FxHashMap<u32, Memory>>,
+    links: Vec<Link>,
+    homes: Option<Homes>,
+    page_bytes: u64,
+    synchronous: bool,
+    granularity: u64,
+    /// The NUMA node nearest the first device, if the driver can allocate host memory that maps.
+    host_node: Option<i32>,
+    peers: bool,
+    pub(crate) gpus: Gpus,
+}
+
+/// What each device has.
+struct Link {
+    inward: Arc<Lane>,
+    outward: Arc<Lane>,
+    windows: Mutex<Windows>,
+}
+
+struct Region {
+    bytes: u64,
+    host: HostSide,
+    windows: Vec<Reservation>,
+}
+
+enum HostSide {
+    Pages(HostPages),
+    Outer(OuterHome),
+}
+
+impl HostSide {
+    fn address(&self) -> u64 {
+        match self {
+            Self::Pages(pages) => pages.address(),
+            Self::Outer(home) => home.address,
+        }
+    }
+}
+
+impl CudaBackend {
+    /// Starts the driver and opens the devices with these CUDA ordinals.
+    pub fn new(ordinals: &[usize]) -> Result<Self> {
+        let gpus = Gpus::open(ordinals)?;
+        let first = gpus.all.first().ok_or_else(|| Error::invalid("a manager needs a device"))?;
+        let _current = first.context.enter()?;
+        let mut unit = 4096;
+        for gpu in &gpus.all {
+            if gpu.attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? == 0 {
+                return Err(unavailable(format!(
+                    "CUDA device {} has no virtual memory management, which the cuda back end \
+                     needs; choose the cuda-managed back end instead",
+                    gpu.ordinal
+                )));
+            }
+            unit = unit.max(granularity(on_device(gpu.ordinal))?);
+        }
+        // The attribute for this came later than the feature, so the test is to try it.
+        let node = first.attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).unwrap_or(0).max(0);
+        let host_unit = granularity(on_node(node))
+            .and_then(|bytes| Memory::new(bytes, on_node(node)).map(|_| bytes))
+            .inspect_err(|error| tracing::info!(%error, "host memory cannot be mapped in place"))
+            .ok();
+        Ok(Self {
+            regions: Mutex::default(),
+            frames: Mutex::default(),
+            links: Vec::new(),
+            homes: None,
+            page_bytes: 0,
+            synchronous: false,
+            granularity: unit.max(host_unit.unwrap_or(0)).next_power_of_two(),
+            host_node: host_unit.map(|_| node),
+            peers: gpus.are_peers()?,
+            gpus,
+        })
+    }
+
+    fn enter(&self) -> Result<Current> {
+        self.gpus.get(Device(0)).context.enter()
+    }
+
+    fn region(&self, span: Span) -> Result<Arc<Region>> {
+        let region = self.regions.lock().get(&span.region()).cloned();
+        region
+            .filter(|region| span.offset() + span.len() <= region.bytes)
+            .ok_or_else(|| Error::invalid(format!("{span:?} is in no region")))
+    }
+
+    fn host_pages(&self, bytes: u64) -> Result<HostPages> {
+        let Some(node) = self.host_node else {
+            return HostPages::registered(bytes, self.page_bytes);
+        };
+        let devices = self.gpus.all.iter().map(|gpu| on_device(gpu.ordinal));
+        HostPages::in_driver(
+            bytes,
+            self.page_bytes,
+            node,
+            Rights::new(devices.chain([on_node(node)])),
+        )
+    }
+
+    fn with_pages(&self, page: Span, call: impl FnOnce(&HostPages) -> Result<()>) -> Result<()> {
+        let _current = self.enter()?;
+        match &self.region(page)?.host {
+            HostSide::Pages(pages) => call(pages),
+            HostSide::Outer(_) => Err(Error::invalid(format!("{page:?} has no host pages"))),
+        }
+    }
+}
+
+// SAFETY: windows and host addresses are reservations that only this back end maps into, and they
+// last until their region is released. Each step's effect is queued behind its fences.
+unsafe impl Backend for CudaBackend {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            devices: self.gpus.all.len(),
+            min_page_bytes: self.granularity,
+            best_page_bytes: BEST_PAGE_BYTES,
+            min_frames: 2,
+            max_frames: 1 << 20,
+            arena_bytes: ARENA_BYTES,
+            in_place: self.host_node.is_some(),
+            peer_copies: self.peers,
+            faults: false,
+            coherent: false,
+            concurrent: true,
+        }
+    }
+
+    fn default_budget(&self, device: Device) -> Result<u64> {
+        self.gpus.get(device).default_budget()
+    }
+
+    fn start(&mut self, setup: Setup) -> Result<()> {
+        (self.page_bytes, self.synchronous) = (setup.page_bytes, setup.synchronous);
+        self.homes = Some(Homes::new(&self.gpus.get(Device(0)).context, &setup.pinned));
+        for gpu in &self.gpus.all {
+            // Peers copy from each other's windows.
+            let users =
+                self.gpus.all.iter().filter(|user| self.peers || user.ordinal == gpu.ordinal);
+            let rights = Rights::new(users.map(|user| on_device(user.ordinal)));
+            self.links.push(Link {
+                inward: Lane::new(&gpu.context)?,
+                outward: Lane::new(&gpu.context)?,
+                windows: Mutex::new(Windows::new(setup.page_bytes, rights)),
+            });
+        }
+        Ok(())
+    }
+
+    fn reserve(&self, id: RegionId, len: u64, home: Home) -> Result<Addresses> {
+        let _current = self.enter()?;
+        let bytes = len.next_multiple_of(self.page_bytes);
+        let homes =
+            self.homes.as_ref().ok_or_else(|| Error::invalid("the back end has not started"))?;
+        let windows: Vec<Reservation> = self
+            .links
+            .iter()
+            .map(|_| Reservation::new(bytes, self.page_bytes))
+            .collect::<Result<_>>()?;
+        let host = match home {
+            Home::Pages => HostSide::Pages(self.host_pages(bytes)?),
+            Home::File(file) => HostSide::Outer(homes.file(file, len)?),
+            Home::Adopted(address) => HostSide::Outer(homes.adopted(address as u64, len)?),
+        };
+        let addresses = Addresses {
+            windows: windows.iter().map(|window| window.base).collect(),
+            host: host.address(),
+            unified: None,
+        };
+        self.regions.lock().insert(id, Arc::new(Region { bytes, host, windows }));
+        Ok(addresses)
+    }
+
+    fn release(&self, id: RegionId) {
+        let Some(region) = self.regions.lock().remove(&id) else { return };
+        let _current = self.enter();
+        let mut unmapped = true;
+        for (link, window) in self.links.iter().zip(&region.windows) {
+            let _current = link.inward.context.enter();
+            let mut windows = link.windows.lock();
+            unmapped &=
+                twice(|| windows.unmap_range(window.base..window.base + region.bytes)).is_ok();
+        }
+        if unmapped {
+            drop(region);
+        } else if let Some(Region { windows, .. }) = Arc::into_inner(region) {
+            // Addresses that still have mappings must never be handed out again.
+            std::mem::forget(windows);
+        }
+    }
+
+    fn create_frame(&self, frame: Frame) -> Result<()> {
+        let gpu = self.gpus.get(frame.device);
+        let _current = gpu.context.enter()?;
+        let memory = match (frame.staged, self.host_node) {
+            (false, _) => Memory::new(self.page_bytes, on_device(gpu.ordinal))?,
+            (true, Some(node)) => Memory::host(self.page_bytes, node)?,
+            (true, None) => {
+                return Err(Error::new(ErrorKind::Unsupported, "frames cannot be staged"));
+            }
+        };
+        self.frames.lock().insert(frame.id, memory);
+        Ok(())
+    }
+
+    fn commit(&self, page: Span) -> Result<()> {
+        self.with_pages(page, |pages| pages.commit(page.offset()))
+    }
+
+    fn decommit(&self, page: Span) -> Result<()> {
+        self.with_pages(page, |pages| {
+            if let Some(handle) = pages.handle(page.offset()) {
+                self.links.iter().try_for_each(|link| link.windows.lock().unmap_memory(handle))?;
+            }
+            pages.decommit(page.offset())
+        })
+    }
+
+    fn execute(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>> {
+        self.run(step, after)
+    }
+
+    fn create_stream(&self, device: Device) -> Result<Stream> {
+        UserStream::create(&self.gpus, device)
+    }
+
+    unsafe fn borrow_stream(&self, device: Device, handle: u64) -> Result<Stream> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { UserStream::borrow(&self.gpus, device, handle) }
+    }
+
+    fn accepts(&self, stream: &Stream) -> bool {
+        UserStream::belongs(stream, &self.gpus)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.gpus.synchronize()
+    }
+}
+
+impl Drop for CudaBackend {
+    fn drop(&mut self) {
+        let _current = self.enter();
+        // The manager has waited for every lease, so only our own copies can be under way.
+        for link in &self.links {
+            let _ = twice(|| link.inward.synchronize().and(link.outward.synchronize()));
+            link.windows.lock().forget_users();
+        }
+        for id in self.regions.get_mut().keys().copied().collect::<Vec<_>>() {
+            self.release(id);
+        }
+        self.frames.get_mut().clear();
+    }
+}

@@ -1,0 +1,146 @@
+//! Carrying out the engine's steps. Nothing here waits for the device on the usual path: work is
+//! queued on a device's inward or outward stream, behind the fences that it must follow.
+
+use um_core::backend::{Backing, Fence, Frame, Span, Step};
+use um_core::{Device, Error, ErrorKind, Location, Result};
+
+use super::{CudaBackend, HostSide, Region};
+use crate::driver::cu;
+use crate::home::zero_host;
+
+impl Region {
+    pub(super) fn window(&self, device: Device, span: Span) -> u64 {
+        self.windows[device.0].base + span.offset()
+    }
+}
+
+impl CudaBackend {
+    pub(super) fn run(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>> {
+        match *step {
+            Step::Map { device, span, ref backing } => {
+                let _range = nvtx::range!("um map");
+                self.map(device, span, backing, after).map(|()| None)
+            }
+            Step::Unmap { device, span, .. } => {
+                let first = self.region(span)?.window(device, span);
+                let mut windows = self.links[device.0].windows.lock();
+                windows.retire(first..first + span.len(), after);
+                // For debugging: a kernel that strays onto an evicted page then faults.
+                if self.synchronous {
+                    let _current = self.gpus.get(device).context.enter()?;
+                    windows.unmap_range(first..first + span.len())?;
+                }
+                Ok(None)
+            }
+            Step::Copy { span, from, to } => {
+                let _range = nvtx::range!("um copy to {to}");
+                self.copy(span, from, to, after)
+            }
+            Step::Zero { span, at } => {
+                let _range = nvtx::range!("um zero");
+                self.zero(span, at, after)
+            }
+            Step::DestroyFrame(frame) => self.destroy_frame(frame, after).map(|()| None),
+            Step::Regrant { .. }
+            | Step::Expose { .. }
+            | Step::Conceal { .. }
+            | Step::ReleaseHost(_) => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the cuda back end has no {step:?}"),
+            )),
+        }
+    }
+
+    fn map(&self, device: Device, span: Span, backing: &[Backing], after: &[Fence]) -> Result<()> {
+        let (region, link) = (self.region(span)?, &self.links[device.0]);
+        let handle = |(backing, page): (&Backing, Span)| match (backing, &region.host) {
+            (Backing::Frame(frame), _) => self.frames.lock().get(&frame.id).map(|memory| memory.0),
+            (Backing::Host, HostSide::Pages(pages)) => pages.handle(page.offset()),
+            (Backing::Host, HostSide::Outer(_)) => None,
+        };
+        let memories: Option<Vec<u64>> =
+            backing.iter().zip(span.split(self.page_bytes)).map(handle).collect();
+        let memories =
+            memories.ok_or_else(|| Error::invalid(format!("{span:?} has no memory to map")))?;
+        let _current = link.inward.context.enter()?;
+        link.windows.lock().map(region.window(device, span), &memories)?;
+        link.inward.follow(after)
+    }
+
+    fn copy(
+        &self,
+        span: Span,
+        from: Location,
+        to: Location,
+        after: &[Fence],
+    ) -> Result<Option<Fence>> {
+        let region = self.region(span)?;
+        let (offset, bytes) = (span.offset(), span.len());
+        let lane = match (from, to) {
+            (_, Location::Device(to)) => &self.links[to.0].inward,
+            (Location::Device(from), _) => &self.links[from.0].outward,
+            _ => return Err(Error::invalid("a copy has a device at one end")),
+        };
+        let address = |at: Location, span: Span| match at {
+            Location::Host => region.host.address() + span.offset(),
+            Location::Device(device) => region.window(device, span),
+        };
+        let longest = match (&region.host, from, to) {
+            (HostSide::Outer(home), Location::Host, _) => {
+                // SAFETY: the engine has mapped the device's side, and `after` has every earlier user.
+                return unsafe { home.copy_in(offset, address(to, span), bytes, lane, after) };
+            }
+            (HostSide::Outer(home), _, Location::Host) => {
+                // SAFETY: as above.
+                return unsafe { home.copy_out(address(from, span), offset, bytes, lane, after) };
+            }
+            (HostSide::Pages(pages), ..) if !pages.is_seamless() => self.page_bytes,
+            _ => 1 << 62,
+        };
+        lane.run(after, |stream| {
+            span.split(longest).try_for_each(|part| {
+                // SAFETY: as above, and the engine has committed the host's side.
+                unsafe {
+                    cu!(cuMemcpyAsync(
+                        address(to, part),
+                        address(from, part),
+                        part.len() as usize,
+                        stream
+                    ))
+                }
+            })
+        })
+    }
+
+    fn zero(&self, span: Span, at: Location, after: &[Fence]) -> Result<Option<Fence>> {
+        let region = self.region(span)?;
+        let Location::Device(device) = at else {
+            after.iter().try_for_each(|fence| fence.wait())?;
+            // SAFETY: the engine has committed the bytes, and their last users have ended.
+            unsafe { zero_host(region.host.address() + span.offset(), span.len()) };
+            return Ok(None);
+        };
+        let address = region.window(device, span);
+        // SAFETY: the engine has mapped the bytes, and `after` has every earlier user.
+        let fill =
+            |stream| unsafe { cu!(cuMemsetD8Async(address, 0, span.len() as usize, stream)) };
+        self.links[device.0].inward.run(after, fill)
+    }
+
+    fn destroy_frame(&self, frame: Frame, after: &[Fence]) -> Result<()> {
+        let Some(handle) = self.frames.lock().get(&frame.id).map(|memory| memory.0) else {
+            return Ok(());
+        };
+        let link = &self.links[frame.device.0];
+        let _current = link.inward.context.enter()?;
+        after.iter().try_for_each(|fence| fence.wait())?;
+        link.windows.lock().unmap_memory(handle)?;
+        let mut frames = self.frames.lock();
+        frames.remove(&frame.id).map_or(Ok(()), |memory| {
+            memory.release().map_err(|(memory, error)| {
+                frames.insert(frame.id, memory);
+                error
+            })
+        })
+    }
+}

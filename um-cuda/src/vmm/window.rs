@@ -1,0 +1,110 @@
+//! The mappings in one device's windows.
+//!
+//! Unmapping must wait for kernels, and a host that waits cannot keep the link busy. So an evicted
+//! page's mapping is only marked stale, and its frame is mapped at the next page's address too. The
+//! stream order keeps the two uses apart. A stale mapping is removed when its address or its memory
+//! is needed, by when its kernels have long ended, or is revived if the page gets the same memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use um_core::Result;
+use um_core::backend::Fence;
+
+use super::memory::Rights;
+use crate::driver::cu;
+
+struct Mapping {
+    /// The handle of its memory.
+    memory: u64,
+    granted: bool,
+    /// Its last users, once it is stale.
+    last_users: Vec<Fence>,
+}
+
+/// The callers make the device's context current.
+pub(super) struct Windows {
+    page_bytes: u64,
+    rights: Rights,
+    /// By device address.
+    mappings: BTreeMap<u64, Mapping>,
+    by_memory: FxHashMap<u64, FxHashSet<u64>>,
+}
+
+impl Windows {
+    pub fn new(page_bytes: u64, rights: Rights) -> Self {
+        Self { page_bytes, rights, mappings: BTreeMap::new(), by_memory: FxHashMap::default() }
+    }
+
+    /// Maps a handle at each page from `first` on. After a failure it can be called again.
+    pub fn map(&mut self, first: u64, memories: &[u64]) -> Result<()> {
+        let addresses = (first..).step_by(self.page_bytes as usize);
+        for (address, &memory) in addresses.zip(memories) {
+            if self.mappings.get(&address).is_some_and(|old| old.memory == memory) {
+                continue;
+            }
+            self.unmap(address)?;
+            // SAFETY: the address is a page of one of our reservations, and has no mapping.
+            unsafe { cu!(cuMemMap(address, self.page_bytes as usize, 0, memory, 0)) }?;
+            self.mappings
+                .insert(address, Mapping { memory, granted: false, last_users: Vec::new() });
+            self.by_memory.entry(memory).or_default().insert(address);
+        }
+
+        // One call grants a whole run of new mappings.
+        let end = first + memories.len() as u64 * self.page_bytes;
+        let mut pages: Vec<_> = self.mappings.range_mut(first..end).collect();
+        for run in
+            pages.chunk_by_mut(|a, b| a.1.granted == b.1.granted).filter(|run| !run[0].1.granted)
+        {
+            self.rights.grant(*run[0].0, run.len() as u64 * self.page_bytes)?;
+            run.iter_mut().for_each(|(_, mapping)| mapping.granted = true);
+        }
+        Ok(())
+    }
+
+    /// Marks mappings as stale.
+    pub fn retire(&mut self, addresses: Range<u64>, last_users: &[Fence]) {
+        for (_, mapping) in self.mappings.range_mut(addresses) {
+            // Those from before it was revived are dropped: every use since has come after them.
+            mapping.last_users = last_users.to_vec();
+        }
+    }
+
+    /// Removes stale mappings now.
+    pub fn unmap_range(&mut self, addresses: Range<u64>) -> Result<()> {
+        while let Some((&address, _)) = self.mappings.range(addresses.clone()).next() {
+            self.unmap(address)?;
+        }
+        Ok(())
+    }
+
+    /// Removes every mapping of some memory. They are all stale.
+    pub fn unmap_memory(&mut self, memory: u64) -> Result<()> {
+        let addresses = self.by_memory.get(&memory).cloned().unwrap_or_default();
+        addresses.into_iter().try_for_each(|address| self.unmap(address))
+    }
+
+    /// Forgets the last users, when the context has no work left or is lost.
+    pub fn forget_users(&mut self) {
+        self.mappings.values_mut().for_each(|mapping| mapping.last_users.clear());
+    }
+
+    fn unmap(&mut self, address: u64) -> Result<()> {
+        let Some(Mapping { memory, last_users, .. }) = self.mappings.get(&address) else {
+            return Ok(());
+        };
+        last_users.iter().try_for_each(|fence| fence.wait())?;
+        // SAFETY: this is one whole mapping, and the work that used it has ended.
+        unsafe { cu!(cuMemUnmap(address, self.page_bytes as usize)) }?;
+        if let Some(addresses) = self.by_memory.get_mut(memory)
+            && addresses.remove(&address)
+            && addresses.is_empty()
+        {
+            self.by_memory.remove(memory);
+        }
+        self.mappings.remove(&address);
+        Ok(())
+    }
+}
