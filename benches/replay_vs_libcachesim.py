@@ -90,12 +90,15 @@ def main() -> None:
     parser.add_argument("--um", type=Path, default=Path(__file__).parents[1] / "target/release/um")
     parser.add_argument("--requests", type=int, default=10_000_000)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--hashed-ids", action="store_true", help="scatter the ids over 64 bits")
     args = parser.parse_args()
     rounds, millions, capacity = range(args.rounds), args.requests / 1e6, args.requests // 100
 
     with tempfile.TemporaryDirectory() as folder:
         trace, short, long = (Path(folder, name) for name in ("zipf", "short", "long"))
         ids = zipf(args.requests, args.requests // 10)
+        if args.hashed_ids:
+            ids = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         write_trace(trace, ids)
         print("policy   um M/s  peer M/s  ratio  um misses  peer misses")
         for policy, name in PEER_CLASSES.items():

@@ -123,6 +123,8 @@ fn tables_are_read_however_they_are_laid_out() {
         ("note\tpage\n", "\t{}\n"),
         ("time   page\n", " {n}   {}\n"),
         ("# time page\n", "{n} {}\n"),
+        ("time,page\nms,-\n", "{n},{}\n"),
+        ("time,page\n", "#N/A,{}\n"),
         ("time|page\n", "{n} | {}\n"),
         (",page,\n", "{n},{},\n,,\n"),
         ("note,page\n", "\"a, \"\"b\"\";\nc\",{}\n"),
@@ -151,6 +153,13 @@ fn ranges_are_split_and_writes_are_copied_back() {
     let csv = "address,size,rw\n4095,2,W\n8192,12288,read\n0,0,r\n0x5000,4096,0\n";
     let lru = &outcomes(trace(csv))[0];
     assert_eq!((lru.requests, lru.misses, lru.evictions, lru.bytes_to_host), (6, 6, 3, 2 * 4096));
+}
+
+#[test]
+fn exponents_are_read_where_no_digit_is_lost() {
+    let results =
+        replay().run(trace("100000\n1e+05\n1.000000000000000000e+05\n1.00001E+05\n")).unwrap();
+    assert_eq!((results.outcomes[0].requests, results.distinct_pages), (4, 2));
 }
 
 #[test]
@@ -198,6 +207,9 @@ fn a_malformed_line_is_refused_with_its_number() {
     for (text, line, problem) in [
         ("1\n2\nabc\n4\n", 3, "\"abc\" is not a valid page id"),
         ("1\n2\n12e\n4\n", 3, "\"12e\""),
+        ("#REF!\n1\n2\n", 1, "\"#REF!\""),
+        ("1\n1.23E+05\n", 2, "\"1.23E+05\""),
+        ("1\n1.55e+01\n", 2, "\"1.55e+01\""),
         ("-5\n1\n2\n", 1, "\"-5\""),
         ("1\n1.000\n2\n", 2, "\"1.000\""),
         ("1\n18446744073709551616\n", 2, "2^64 - 1"),

@@ -4,7 +4,7 @@ use std::io::Cursor;
 
 use um_core::backend::{Fault, RegionId, Span};
 use um_core::engine::{Engine, Input, RegionKind, Settings, Unlimited};
-use um_core::record::{Header, Writer};
+use um_core::record::{Header, Refusal, Writer};
 use um_core::{Access, Advice, Device, ErrorKind, Location, Stats, policy, prefetch};
 use um_lab::{Capacity, CostModel, Outcome, Replay, Trace};
 
@@ -114,6 +114,41 @@ fn a_recording_replays_with_its_own_settings_and_identical_counts() {
         ],
         [live.requests, live.faults, live.evictions, live.bytes_to_device, live.bytes_to_host]
     );
+}
+
+/// `um run kmeans --size 4MiB -k 4 --iters 3 --budget 2MiB --page-size 64KiB --policy lru
+/// --prefetch none` on the simulator, with the counts that it printed.
+#[test]
+fn a_recording_of_format_version_1_still_replays() {
+    let bytes = include_bytes!("data/kmeans-v1.umtrace");
+    let outcome = Replay::new().run(trace(bytes.to_vec())).unwrap().outcomes.remove(0);
+    assert_eq!((outcome.policy.as_str(), outcome.capacity, outcome.page_bytes), ("lru", 32, 65536));
+    assert_eq!((outcome.misses, outcome.evictions, outcome.bytes_to_device), (192, 160, 12 << 20));
+}
+
+#[test]
+fn memory_that_the_card_refused_is_refused_again_in_the_same_run_only() {
+    let program = Program::new(4, 4, 0, "lru", "none").sweep(4, 2, Access::Read);
+    let mut writer = Writer::new(Vec::new(), &program.header).unwrap();
+    let refusal = [Refusal { request: 0, kind: ErrorKind::OutOfDeviceMemory }];
+    let fourth_lease = 3 + 3 * 2;
+    for (at, input) in program.inputs.iter().enumerate() {
+        writer.record(input, if at == fourth_lease { &refusal } else { &[] }).unwrap();
+    }
+    let replay = Replay::new().policy("lru").policy("fifo");
+    let outcomes = replay.run(trace(writer.finish().unwrap())).unwrap().outcomes;
+    assert_eq!((outcomes[0].misses, outcomes[1].misses), (8, 4));
+}
+
+#[test]
+fn belady_sees_each_devices_own_future() {
+    let mut program = Program::new(40, 16, 0, "belady", "none");
+    program.header.settings.budgets.push(16 * PAGE);
+    for n in 0..100 {
+        program = program.using(GPU, pages(n % 20, 1), Access::Read);
+        program = program.using(Device(1).into(), pages(39 - n % 20, 1), Access::Read);
+    }
+    assert_eq!(program.replay(Replay::new())[0].misses, 2 * (20 + 4 * 4));
 }
 
 #[test]

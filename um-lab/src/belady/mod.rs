@@ -24,14 +24,13 @@ pub(crate) struct Future {
 
 impl Future {
     /// Leaves room in 32 bits for each page's "never".
-    const MAX_REQUESTS: u64 = 1 << 31;
+    pub const MAX_REQUESTS: u64 = 1 << 31;
 
-    pub fn check_length(requests: u64) -> Result<()> {
-        if requests > Self::MAX_REQUESTS {
+    pub fn check_length(requests: u64, limit: u64) -> Result<()> {
+        if requests > limit {
             return Err(Error::invalid(format!(
-                "belady holds the whole trace in memory and takes at most {} requests; leave it \
-                 out, or replay a part of the trace",
-                Self::MAX_REQUESTS
+                "belady holds the whole trace in memory and takes at most {limit} requests here; \
+                 leave it and --report out, pass a larger --page-size, or replay a part of the trace"
             )));
         }
         Ok(())

@@ -16,6 +16,9 @@ use um_core::{Device, Result};
 use super::Future;
 use crate::script::{Effect, Effects, Script};
 
+/// A few bytes of a recording can stand for millions of requests, so the limit is lower here.
+const MAX_POSITIONS: u64 = 1 << 27;
+
 /// Every request of a script, and every end of a page's content.
 pub(crate) struct Foresight {
     /// The future's own number for a page on a device.
@@ -46,7 +49,7 @@ impl Foresight {
                     _ => {}
                 }
                 ends.resize(pages.len(), effect == Effect::End);
-                Future::check_length(pages.len() as u64)?;
+                Future::check_length(pages.len() as u64, MAX_POSITIONS)?;
             }
             progress.push(pages.len() as u32);
             Ok(())

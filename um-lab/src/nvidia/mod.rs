@@ -189,8 +189,10 @@ impl<'a> Driver<'a> {
     fn serve(&mut self) {
         let mut batch = std::mem::take(&mut self.batch);
         batch.sort_unstable();
-        // A page larger than a block faults in each of its blocks.
-        self.work.faults += u64::from(!batch.is_empty()) * self.page_bytes.div_ceil(BLOCK_BYTES);
+        // A larger page than the driver's own takes a fault for each of those.
+        let faults =
+            batch.len() as u64 * self.page_bytes.div_ceil(BLOCK_BYTES / MAX_BLOCK_PAGES as u64);
+        self.work.faults += faults.div_ceil(BATCH_FAULTS as u64);
         let block_pages = self.block_pages;
         for faults in batch.chunk_by(|a, b| a / block_pages == b / block_pages) {
             let mut faulted = Mask::ZERO;

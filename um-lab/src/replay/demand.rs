@@ -10,17 +10,25 @@ use crate::cost::Work;
 use crate::report::PageMap;
 use crate::trace::{MAX_PAGES, Request, Word};
 
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Absent,
-    Clean,
-    Dirty,
+/// A bit for each page, so that a million pages stay in the processor's cache.
+#[derive(Default)]
+struct Bits(Vec<u64>);
+
+impl Bits {
+    fn has(&self, page: Page) -> bool {
+        self.0.get(page.index() / 64).is_some_and(|word| word >> (page.index() % 64) & 1 != 0)
+    }
+
+    fn flip(&mut self, page: Page) {
+        self.0[page.index() / 64] ^= 1 << (page.index() % 64);
+    }
 }
 
 pub(super) struct Demand {
     policy: Box<dyn Policy>,
     free: u64,
-    pages: Vec<State>,
+    resident: Bits,
+    dirty: Bits,
     counts: Counts,
     write_backs: u64,
 }
@@ -34,7 +42,8 @@ impl Demand {
         Self {
             policy,
             free: run.capacity,
-            pages: Vec::new(),
+            resident: Bits::default(),
+            dirty: Bits::default(),
             counts: Counts::default(),
             write_backs: 0,
         }
@@ -46,11 +55,12 @@ impl Demand {
         ids: &[u64],
         mut map: Option<&mut PageMap>,
     ) -> Result<()> {
-        self.pages.resize(ids.len(), State::Absent);
+        self.resident.0.resize(ids.len().div_ceil(64), 0);
+        self.dirty.0.resize(ids.len().div_ceil(64), 0);
         self.counts.requests += block.len() as u64;
         for request in block.iter().copied().map(Request) {
             let page = request.page();
-            let missed = self.pages[page.index()] == State::Absent;
+            let missed = !self.resident.has(page);
             let mut victim = None;
             if missed {
                 self.counts.misses += 1;
@@ -59,13 +69,13 @@ impl Demand {
                     0 => victim = Some(self.evict()?),
                     _ => self.free -= 1,
                 }
-                self.pages[page.index()] = State::Clean;
+                self.resident.flip(page);
                 self.policy.insert(page);
             } else {
                 self.policy.hit(page);
             }
-            if request.is_write() {
-                self.pages[page.index()] = State::Dirty;
+            if request.is_write() && !self.dirty.has(page) {
+                self.dirty.flip(page);
             }
             if let Some(map) = &mut map {
                 victim.into_iter().for_each(|victim| map.evict(ids[victim.index()]));
@@ -77,13 +87,15 @@ impl Demand {
 
     #[inline]
     fn evict(&mut self) -> Result<Page> {
-        let resident =
-            |page: Page| self.pages.get(page.index()).is_some_and(|state| *state != State::Absent);
+        let resident = |page| self.resident.has(page);
         let answer = self.policy.victim(&resident);
         let victim = answer.filter(|page| resident(*page)).ok_or_else(|| wrong_victim(answer))?;
         self.policy.remove(victim);
-        let state = std::mem::replace(&mut self.pages[victim.index()], State::Absent);
-        self.write_backs += u64::from(state == State::Dirty);
+        self.resident.flip(victim);
+        if self.dirty.has(victim) {
+            self.dirty.flip(victim);
+            self.write_backs += 1;
+        }
         self.counts.evictions += 1;
         Ok(victim)
     }

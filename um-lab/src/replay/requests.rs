@@ -63,7 +63,7 @@ impl Requests {
 
     pub fn future(&self) -> Result<Arc<Future>> {
         let make = || {
-            Future::check_length(self.contents.requests)?;
+            Future::check_length(self.contents.requests, Future::MAX_REQUESTS)?;
             let mut pages = Vec::with_capacity(self.contents.requests as usize);
             self.each_block(|block| {
                 pages.extend(block.iter().map(|word| Request(*word).page().index() as u32));

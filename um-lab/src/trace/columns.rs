@@ -46,13 +46,25 @@ fn is_access(name: &str) -> bool {
     NAMES.split(' ').any(|known| known == name)
 }
 
-/// A whole number: decimal, hex after `0x`, or with the `.0` that a spreadsheet adds. Three zeros
-/// after a point could be thousands, so they are refused.
+/// A whole number: decimal, hex after `0x`, or as programs print one that they hold as a float.
+/// Three zeros after a point could be thousands, so they are refused.
 pub(super) fn number(text: &str) -> Option<u64> {
-    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        None => text.strip_suffix(".0").or(text.strip_suffix(".00")).unwrap_or(text).parse().ok(),
+    if let Some(digits) = text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        return u64::from_str_radix(digits, 16).ok();
     }
+    let whole = text.strip_suffix(".0").or(text.strip_suffix(".00")).unwrap_or(text);
+    whole.parse().ok().or_else(|| scientific(text))
+}
+
+/// `1.2300e+02` or `1e+05`, but not `1.23e+05`, which may have been rounded.
+fn scientific(text: &str) -> Option<u64> {
+    let (mantissa, exponent) = text.split_once("e+").or_else(|| text.split_once("E+"))?;
+    let exponent: u8 = exponent.parse().ok()?;
+    let Some((first, decimals)) = mantissa.split_once('.') else {
+        return mantissa.parse::<u64>().ok()?.checked_mul(10u64.checked_pow(exponent.into())?);
+    };
+    let (digits, fraction) = decimals.split_at_checked(exponent.into())?;
+    format!("{first}{digits}").parse().ok().filter(|_| fraction.bytes().all(|digit| digit == b'0'))
 }
 
 /// Whether it is hex with no `0x`, and too like a number to be a word.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::columns::{Choice, is_bare_hex, number};
-use super::lines::{is_idle, trim};
+use super::lines::{is_comment, is_idle, trim};
 
 /// Runs of spaces and tabs separate the fields; also the separator of a table with one column.
 const SPACES: u8 = b' ';
@@ -27,7 +27,7 @@ pub(super) fn split(line: &str, separator: u8, fields: &mut Vec<Range<usize>>) -
         at += bytes[at..].iter().take_while(|byte| is_padding(byte)).count();
         let start = at;
         match bytes.get(at) {
-            Some(b'#') if separator == SPACES => break,
+            Some(b'#') if separator == SPACES && is_comment(&line[at..]) => break,
             // A doubled quote reads as one quoted run after another.
             Some(b'"') => {
                 while bytes.get(at) == Some(&b'"') {
@@ -66,12 +66,21 @@ fn is_numeric(text: &str) -> bool {
 /// Whether a row could be data, sound or not: `-5` and `12x` are mistakes to report, not titles.
 fn is_data(row: &[String]) -> bool {
     let starts_like_a_number = |text: &str| {
-        text.trim_start_matches(['-', '+', '.', '\u{2212}']).starts_with(char::is_numeric)
+        text.trim_start_matches(['-', '+', '.', '\u{2212}'])
+            .starts_with(|c: char| c.is_numeric() || c == '#')
     };
     match row {
         [only] => is_numeric(only) || (starts_like_a_number(only) && !only.contains(' ')),
         _ => row.iter().any(|text| is_numeric(text)),
     }
+}
+
+/// Whether a row below the header gives its columns' units.
+fn is_units(row: &[String]) -> bool {
+    const UNITS: [&str; 10] = ["", "-", "s", "ms", "us", "ns", "count", "bytes", "hex", "pages"];
+    let bracketed = |text: &str| text.starts_with(['(', '[']) && text.ends_with([')', ']']);
+    row.len() > 1
+        && row.iter().all(|text| bracketed(text) || UNITS.contains(&text.to_lowercase().as_str()))
 }
 
 /// The first separator, in order of certainty, that stands outside quotes.
@@ -150,6 +159,9 @@ impl Layout {
             is_known_header(&row).then_some(row)
         };
         let names = above.or_else(commented).unwrap_or_default();
+        let units = !names.is_empty() && rows.get(first).is_some_and(|(_, row)| is_units(row));
+        let first = first + usize::from(units);
+        let start = rows.get(first).map_or(sample.len(), |(at, _)| *at);
         let rows = rows.drain(first..).map(|(_, row)| row).collect();
         Self { separator, width: width.max(names.len()), names, start, rows }
     }

@@ -91,7 +91,17 @@ pub(super) fn trim(text: &str) -> &str {
 
 /// Whether a trimmed line is blank or a comment. `*` is the separator of the LIRS traces.
 pub(super) fn is_idle(line: &str) -> bool {
-    line.is_empty() || line == "*" || ["#", "//", "```"].iter().any(|mark| line.starts_with(mark))
+    line.is_empty()
+        || line == "*"
+        || is_comment(line)
+        || ["//", "```"].iter().any(|mark| line.starts_with(mark))
+}
+
+/// A spreadsheet's error values begin with `#` too, and their rows must not vanish.
+pub(super) fn is_comment(text: &str) -> bool {
+    const ERRORS: [&str; 8] =
+        ["N/A", "DIV/0!", "NAME?", "NULL!", "NUM!", "REF!", "SPILL!", "VALUE!"];
+    text.strip_prefix('#').is_some_and(|rest| !ERRORS.iter().any(|error| rest.starts_with(error)))
 }
 
 /// The start of a user's text, quoted and escaped for a message.

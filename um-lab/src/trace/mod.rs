@@ -9,6 +9,7 @@ mod jsonl;
 mod klog;
 mod layout;
 mod lines;
+mod numbers;
 mod oracle;
 mod requests;
 mod table;
@@ -199,7 +200,7 @@ impl Reader {
     /// Gives every request to `sink`, a block at a time.
     pub fn read(self, page_bytes: u64, sink: Sink<'_>) -> Result<Contents> {
         let shift = if self.addresses { page_bytes.ilog2() } else { 0 };
-        let mut out = requests::Collector::new(shift, sink);
+        let mut out = requests::Collector::new(shift, sink)?;
         match self.body {
             Body::Pages(ids) => ids.into_iter().try_for_each(|id| out.push(id, false)),
             Body::Oracle(bytes) => oracle::read(bytes, self.addresses, &mut out),

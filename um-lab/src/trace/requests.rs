@@ -1,11 +1,9 @@
 //! Turns a trace's ids and address ranges into blocks of requests for densely numbered pages.
 
-use std::hash::{BuildHasher, RandomState};
-use std::hint::black_box;
-
 use um_core::policy::Page;
 use um_core::{Error, Result};
 
+use super::numbers::Numbers;
 use super::{Contents, empty};
 
 /// The most distinct pages in a trace.
@@ -56,9 +54,17 @@ pub(super) struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(shift: u32, sink: Sink<'a>) -> Self {
+    pub fn new(shift: u32, sink: Sink<'a>) -> Result<Self> {
         let (ids, words) = (Vec::with_capacity(BLOCK), Vec::with_capacity(BLOCK));
-        Self { shift, ids, words, numbers: Numbers::new(), sink, requests: 0, warnings: Vec::new() }
+        Ok(Self {
+            shift,
+            ids,
+            words,
+            numbers: Numbers::new()?,
+            sink,
+            requests: 0,
+            warnings: Vec::new(),
+        })
     }
 
     /// Adds a request for the page that an id or address names.
@@ -97,7 +103,7 @@ impl<'a> Collector<'a> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.numbers.assign(&self.ids, &mut self.words);
+        self.numbers.assign(&self.ids, &mut self.words)?;
         if self.numbers.ids.len() as u64 > MAX_PAGES {
             return Err(Error::invalid(format!(
                 "it has more than the limit of {MAX_PAGES} distinct pages; pass a larger \
@@ -117,104 +123,5 @@ impl<'a> Collector<'a> {
             return Err(empty());
         }
         Ok(Contents { requests: self.requests, ids: self.numbers.ids, warnings: self.warnings })
-    }
-}
-
-#[derive(Clone, Copy)]
-#[repr(C, packed(4))]
-struct Slot {
-    id: u64,
-    number: u32,
-}
-
-const VACANT: Slot = Slot { id: 0, number: u32::MAX };
-
-/// Numbers ids in the order of their first use.
-///
-/// Replay waits mostly for this table's cache misses. Unlike a `HashMap`, it has one line to
-/// fetch for each id and knows its address, so the fetches of a group can be in flight together.
-struct Numbers {
-    /// Open addressing with linear probing, at most half full.
-    slots: Vec<Slot>,
-    ids: Vec<u64>,
-    /// Random, so that no file can aim its ids at one slot. Numbers do not depend on it.
-    seed: u64,
-}
-
-impl Numbers {
-    const GROUP: usize = 64;
-
-    fn new() -> Self {
-        Self { slots: vec![VACANT; 1 << 10], ids: Vec::new(), seed: RandomState::new().hash_one(0) }
-    }
-
-    fn home(&self, id: u64) -> usize {
-        let fold = |a: u64, b: u64| {
-            let product = u128::from(a) * u128::from(b);
-            product as u64 ^ (product >> 64) as u64
-        };
-        let hash = fold(fold(id ^ self.seed, 0x9e37_79b9_7f4a_7c15), 0xd6e8_feb8_6659_fd93);
-        hash as usize & (self.slots.len() - 1)
-    }
-
-    /// The slot that holds `id`, or the vacant one where it belongs.
-    fn probe(&mut self, mut at: usize, id: u64) -> &mut Slot {
-        while { self.slots[at].id } != id && self.slots[at].number != VACANT.number {
-            at = (at + 1) & (self.slots.len() - 1);
-        }
-        &mut self.slots[at]
-    }
-
-    /// Adds each id's number to its word.
-    fn assign(&mut self, ids: &[u64], words: &mut [Word]) {
-        for (ids, words) in ids.chunks(Self::GROUP).zip(words.chunks_mut(Self::GROUP)) {
-            if (self.ids.len() + Self::GROUP) * 2 > self.slots.len() {
-                self.grow();
-            }
-            let mut homes = [0; Self::GROUP];
-            let mut fetched = 0;
-            for (home, id) in homes.iter_mut().zip(ids) {
-                *home = self.home(*id);
-                fetched ^= self.slots[*home].number;
-            }
-            black_box(fetched);
-            for ((home, &id), word) in homes.into_iter().zip(ids).zip(words) {
-                let next = self.ids.len() as u32;
-                let slot = self.probe(home, id);
-                if slot.number == VACANT.number {
-                    *slot = Slot { id, number: next };
-                    *word |= next;
-                    self.ids.push(id);
-                } else {
-                    *word |= slot.number;
-                }
-            }
-        }
-    }
-
-    fn grow(&mut self) {
-        let larger = vec![VACANT; self.slots.len() * 2];
-        for slot in std::mem::replace(&mut self.slots, larger) {
-            if slot.number != VACANT.number {
-                *self.probe(self.home(slot.id), slot.id) = slot;
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ids_keep_their_numbers_as_the_table_grows() {
-        let ids: Vec<u64> = (0..5000u64).map(|n| n << 40).chain([u64::MAX]).collect();
-        let mut numbers = Numbers::new();
-        for _ in 0..2 {
-            let mut words = vec![0; ids.len()];
-            numbers.assign(&ids, &mut words);
-            assert!(words.into_iter().eq(0..5001));
-        }
-        assert_eq!(numbers.ids, ids);
     }
 }
