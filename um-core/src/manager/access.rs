@@ -184,7 +184,9 @@ impl Shared {
             // Pages may have moved before an error too.
             self.quiesce(&mut state)?;
         }
-        ready_at.and_then(|_| self.finish(&mut state, 0))
+        // Raw pointers see discarded bytes until their pages have been concealed.
+        let wait = state.exposed && matches!(input, Input::Discard(_));
+        ready_at.and_then(|ready_at| self.finish(&mut state, if wait { ready_at } else { 0 }))
     }
 
     pub fn advise(&self, span: Span, advice: Advice, set: bool) -> Result<()> {
@@ -215,7 +217,8 @@ impl Shared {
         let users = state.users_of_erased.clone();
         self.unlocked(&mut state, || wait_for(&users))?;
         state.users_of_erased.clear();
-        Ok(())
+        let concealed_at = state.concealed_at;
+        self.drive(&mut state, concealed_at)
     }
 }
 

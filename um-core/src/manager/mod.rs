@@ -83,6 +83,7 @@ impl Manager {
                 next_ticket: 0,
                 lost: None,
                 exposed: false,
+                concealed_at: 0,
                 users_of_erased: Vec::new(),
             }),
             host_pages: Mutex::new(HostPages::new(page_bytes, config.host_limit)),

@@ -147,7 +147,10 @@ impl Shared {
             return self.unreserve(state, region);
         }
         let vacant = state.regions.heap(region.kind).vacancy(span);
-        self.apply(state, &Input::Free { span, vacant })?;
+        let ready_at = self.apply(state, &Input::Free { span, vacant })?;
+        if state.exposed {
+            state.concealed_at = state.concealed_at.max(ready_at);
+        }
         let heap = state.regions.heap(region.kind);
         heap.give_back(span, vacant);
         let usual = self.abilities.arena_bytes.next_multiple_of(self.page_bytes());

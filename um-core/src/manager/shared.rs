@@ -46,7 +46,9 @@ pub(super) struct State {
     pub lost: Option<Error>,
     /// Whether a unified address has been handed out, so that faults can happen.
     pub exposed: bool,
-    /// Until then: the kernels that were using bytes when those were freed or overwritten.
+    /// How many steps must have run before no freed bytes show at a unified address.
+    pub concealed_at: u64,
+    /// Kernels that were using bytes when those were erased, before faults could happen.
     pub users_of_erased: Vec<Fence>,
 }
 

@@ -25,6 +25,7 @@ pub const TESTS: &[Case<fn(Mode)>] = cases![
     a_file_is_read_through_faults,
     sampling_shows_hits_to_the_policy,
     three_devices_need_no_keys,
+    freed_and_discarded_bytes_read_as_zero_at_once,
 ];
 
 pub const KEY_TESTS: &[Case<fn(Mode)>] = cases![counts_are_exact_while_a_kernel_runs];
@@ -266,4 +267,17 @@ fn three_devices_need_no_keys(mode: Mode) {
         assert_eq!(buffer.residency(device).unwrap(), [Residence::Resident]);
     }
     assert_eq!((raw.get(0), manager.stats().bytes_between_devices), (3, 2 * PAGE as u64));
+}
+
+fn freed_and_discarded_bytes_read_as_zero_at_once(mode: Mode) {
+    let manager = mode.manager();
+    for len in [100, WORDS].repeat(20) {
+        let mut buffer = manager.alloc::<u64>(len).unwrap();
+        let raw = Raw::of(&buffer);
+        assert_eq!(raw.get(0), 0);
+        raw.set(0, 1);
+        buffer.discard(..).unwrap();
+        assert_eq!(raw.get(0), 0);
+        raw.set(0, 2);
+    }
 }
