@@ -8,6 +8,8 @@
 use super::list::{List, Nodes};
 use super::{Page, Policy, Setting};
 
+const LAST_TIME: u32 = u32::MAX >> 2;
+
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Kind {
     #[default]
@@ -19,19 +21,20 @@ enum Kind {
 }
 
 /// A page's kind in the low two bits, and above them the time of its last use, or 0.
+/// Time wraps, so a page unused for 2^30 requests may seem recent, which costs a poor choice.
 #[derive(Clone, Copy, Default)]
-struct Stamp(u64);
+struct Stamp(u32);
 
 impl Stamp {
-    fn new(time: u64, kind: Kind) -> Self {
-        Self(time << 2 | kind as u64)
+    fn new(time: u32, kind: Kind) -> Self {
+        Self(time << 2 | kind as u32)
     }
 
     fn with(self, kind: Kind) -> Self {
         Self::new(self.time(), kind)
     }
 
-    fn time(self) -> u64 {
+    fn time(self) -> u32 {
         self.0 >> 2
     }
 
@@ -46,18 +49,20 @@ pub(super) struct Lirs {
     lir: List,
     hir: List,
     lir_size: usize,
-    now: u64,
+    now: u32,
 }
 
 impl Lirs {
     /// A request for a page that is on neither list.
     #[inline]
     fn admit(&mut self, page: Page) {
-        let last = self.nodes.entry(page).time();
+        let stamp = self.nodes[page];
+        let age = |stamp: Stamp| self.now.wrapping_sub(stamp.time()) & LAST_TIME;
         // An immediate repeat is the same use, as when two leases share a boundary page.
-        let reused = last < self.now
-            && self.lir.oldest().is_some_and(|bottom| last > self.nodes[bottom].time());
-        self.now += 1;
+        let reused = stamp.time() != 0
+            && age(stamp) > 0
+            && self.lir.oldest().is_some_and(|bottom| age(stamp) < age(self.nodes[bottom]));
+        self.now = (self.now + 1) & LAST_TIME;
         if reused || self.lir.len() < self.lir_size {
             self.enter(page, self.now, Kind::Lir);
             self.demote_excess();
@@ -67,7 +72,7 @@ impl Lirs {
     }
 
     #[inline]
-    fn enter(&mut self, page: Page, time: u64, kind: Kind) {
+    fn enter(&mut self, page: Page, time: u32, kind: Kind) {
         let list = if kind == Kind::Lir { &mut self.lir } else { &mut self.hir };
         list.push(&mut self.nodes, page);
         self.nodes[page] = Stamp::new(time, kind);
@@ -120,7 +125,7 @@ impl Policy for Lirs {
     fn insert(&mut self, page: Page) {
         match self.nodes.entry(page).kind() {
             Kind::Lir | Kind::Away => {
-                self.now += 1;
+                self.now = (self.now + 1) & LAST_TIME;
                 self.lir.renew(&mut self.nodes, page);
                 self.nodes[page] = Stamp::new(self.now, Kind::Lir);
                 return;

@@ -7,6 +7,10 @@ use super::{Page, Policy};
 pub(super) struct Lru(Fifo);
 
 impl Lru {
+    pub fn oldest_first(&self) -> impl Iterator<Item = Page> {
+        self.0.queue.oldest_first(&self.0.nodes)
+    }
+
     /// The most recently used page that is evictable.
     pub fn newest(&self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         self.0.queue.newest_where(&self.0.nodes, evictable)

@@ -5,7 +5,7 @@
 //! place where the last three requests occurred, or failing that the last two, or the last one.
 
 /// The longest period that can be learned, in requests.
-pub(crate) const LONGEST_LOG: usize = 1 << 18;
+pub(crate) const LONGEST_LOG: usize = 1 << 17;
 const LONGEST_CONTEXT: usize = 3;
 
 pub(crate) struct Order<T> {
@@ -13,7 +13,8 @@ pub(crate) struct Order<T> {
     log: Vec<T>,
     mask: usize,
     count: usize,
-    /// By a context's hash, the place in `log` where it last ended. Entries are checked on use.
+    /// By a context's hash, the place in `log` where it last ended, below more bits of the hash.
+    /// Those bits spare most false matches a look at the log.
     index: Vec<u32>,
     /// How far the cursor is behind the end of the log, or 0 if it is lost.
     period: usize,
@@ -63,10 +64,11 @@ impl<T: Copy + Eq + Into<u64>> Order<T> {
         if lost {
             self.period = 0;
         }
-        for (shorter, slot) in self.slots(self.count).into_iter().enumerate() {
-            let there = std::mem::replace(&mut self.index[slot], here as u32) as usize;
-            let period = here.wrapping_sub(there) & self.mask;
+        for (shorter, (slot, entry)) in self.entries(self.count).into_iter().enumerate() {
+            let earlier = std::mem::replace(&mut self.index[slot], entry);
+            let period = entry.wrapping_sub(earlier) as usize & self.mask;
             if lost
+                && (entry ^ earlier) as usize <= self.mask
                 && (1..self.log.len().saturating_sub(shorter)).contains(&period)
                 && (1..=shorter + 1).all(|back| self.ago(back) == self.ago(back + period))
             {
@@ -76,13 +78,15 @@ impl<T: Copy + Eq + Into<u64>> Order<T> {
         foreseen
     }
 
-    /// The index slots of the contexts that end with the first `count` requests, shortest first.
-    fn slots(&self, count: usize) -> [usize; LONGEST_CONTEXT] {
+    /// Index slots and entries for the contexts that end at request `count`, shortest first.
+    #[inline]
+    fn entries(&self, count: usize) -> [(usize, u32); LONGEST_CONTEXT] {
         let mut hash = 1_u64;
         std::array::from_fn(|back| {
             let page = count.checked_sub(back + 1).map_or(0, |n| self.log[n & self.mask].into());
             hash = (hash.rotate_left(23) ^ page).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-            (hash >> 32) as usize & (self.index.len() - 1)
+            let entry = (hash >> 15) as usize & !self.mask | (count - 1) & self.mask;
+            ((hash >> 47) as usize & (self.index.len() - 1), entry as u32)
         })
     }
 
@@ -91,8 +95,8 @@ impl<T: Copy + Eq + Into<u64>> Order<T> {
         if wanted > self.index.len() {
             self.index = vec![0; wanted.next_power_of_two()];
             for place in 0..self.count {
-                for slot in self.slots(place + 1) {
-                    self.index[slot] = place as u32;
+                for (slot, entry) in self.entries(place + 1) {
+                    self.index[slot] = entry;
                 }
             }
         }

@@ -42,10 +42,20 @@ fn stays_near_the_best_policy_on_other_work() {
 /// Long enough to wrap the order's log and to reuse the models' page numbers.
 #[test]
 fn learns_a_cycle_after_a_long_and_varied_run() {
-    let mut trace = phases(500, 36, &mut Rng(5));
+    let mut trace = phases(500, 20, &mut Rng(5));
     let before = misses("auto", &dense(&trace), 500);
     trace.extend(cycle(600, 30));
     let during = misses("auto", &dense(&trace), 500) - before;
     let fewest = fewest_misses(&dense(&cycle(600, 30)), 500);
     assert!(during * 10 <= fewest * 13, "{during} misses against {fewest}");
+}
+
+/// Among this many pages, the experts that are not wanted are dropped, and must come back.
+#[test]
+fn follows_a_change_of_work_among_many_pages() {
+    let scan = Vec::from_iter(10_000..80_000);
+    let skewed = zipf(2000, 0.9, 20_000, &mut Rng(6));
+    let [auto, lru] = ["auto", "lru"]
+        .map(|name| misses(name, &dense(&[&scan[..], &skewed].concat()), 200) - scan.len());
+    assert!(auto * 100 <= lru * 95, "{auto} misses against {lru}");
 }

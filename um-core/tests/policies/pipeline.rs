@@ -1,9 +1,9 @@
 //! Runs leases through the real engine, and times them on a model of a link and a kernel stream.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use um_core::backend::RegionId;
+use um_core::backend::{Fault, RegionId};
 use um_core::engine::{Engine, Input, RegionKind, Settings, Unlimited};
 use um_core::{Access, Device, EventKind, Location, policy, prefetch};
 
@@ -31,19 +31,52 @@ pub struct Pipeline {
     pub engine: Engine,
     /// When each page's last copy or kernel ends.
     busy_until: HashMap<u64, f64>,
+    exposed: HashSet<u64>,
     link: f64,
     kernels: f64,
 }
 
 impl Pipeline {
-    /// `auto` at depth 4, over a file.
     pub fn new(capacity: u64, prefetcher: &str) -> Self {
+        Self::with_policy(capacity, "auto", prefetcher)
+    }
+
+    /// A device at depth 4, over a file.
+    pub fn with_policy(capacity: u64, policy: &str, prefetcher: &str) -> Self {
         let settings = Settings { depth: 4, ..Settings::new(PAGE, capacity * PAGE) };
-        let advisers = || Ok((policy::by_name("auto")?, prefetch::by_name(prefetcher)?));
+        let advisers = || Ok((policy::by_name(policy)?, prefetch::by_name(prefetcher)?));
         let mut engine = Engine::new(settings, advisers).unwrap();
         let reserve = Input::Reserve { region: REGION, bytes: 1 << 36, kind: RegionKind::File };
         engine.apply(&reserve, &mut Unlimited).unwrap();
-        Self { engine, busy_until: HashMap::new(), link: 0.0, kernels: 0.0 }
+        Self {
+            engine,
+            busy_until: HashMap::new(),
+            exposed: HashSet::new(),
+            link: 0.0,
+            kernels: 0.0,
+        }
+    }
+
+    /// Reads pages through the raw address, which faults only on a page's first use after a load.
+    /// Returns the number of loads.
+    pub fn touch(&mut self, pages: &[u32]) -> u64 {
+        let mut loads = 0;
+        for &page in pages {
+            let address = REGION.span(u64::from(page) * PAGE, 0).start;
+            if self.exposed.insert(address) {
+                let fault = Fault { address, by: Device(0).into(), write: false, window: false };
+                self.engine.apply(&Input::Fault(fault), &mut Unlimited).unwrap();
+                for event in self.engine.events() {
+                    loads +=
+                        u64::from(matches!(event.kind, EventKind::Fault | EventKind::Prefetch));
+                    if event.kind == EventKind::Evict {
+                        self.exposed.remove(&event.address);
+                    }
+                }
+                self.engine.steps().for_each(drop);
+            }
+        }
+        loads
     }
 
     /// Runs the leases, whose kernels take `compute` together. The host is slow: it takes a lease

@@ -123,7 +123,7 @@ fn the_learned_order_recovers_from_skipped_and_swapped_parts() {
 #[test]
 fn the_learned_order_survives_a_full_log() {
     let lap = singly(Rng(3).shuffled(1000));
-    let leases = [vec![Vec::from_iter(5000..266_000)], lap.clone(), lap.clone(), lap].concat();
+    let leases = [vec![Vec::from_iter(5000..135_000)], lap.clone(), lap.clone(), lap].concat();
     assert_eq!(mistakes("auto", &leases, 1010), 0);
 }
 

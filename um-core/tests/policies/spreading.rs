@@ -95,3 +95,14 @@ fn prefetching_adds_little_traffic_to_random_access() {
         ["auto", "none"].map(|name| Pipeline::new(128, name).run(&leases, 1.0).loads);
     assert!(with * 100 <= without * 102, "{with} loads against {without}");
 }
+
+#[test]
+fn under_faults_alone_it_keeps_part_of_a_sweep_and_follows_a_move() {
+    let mut pipeline = Pipeline::new(256, "auto");
+    for first in [0, 1000] {
+        let pass = Vec::from_iter(first..first + 384);
+        pipeline.touch(&pass.repeat(8));
+        let loads = pipeline.touch(&pass.repeat(5));
+        assert!(loads <= 5 * 128 * 5 / 4, "{loads} loads from page {first}");
+    }
+}

@@ -9,6 +9,8 @@ use crate::policy::Page;
 use crate::policy::list::grown;
 
 const ARITY: usize = 4;
+/// Spare entries that a heap of any size may keep. A large one stays close to its length.
+const SLACK: usize = 1024;
 
 /// The greatest key is on top.
 #[derive(Default)]
@@ -27,6 +29,9 @@ impl Heap {
     pub fn set(&mut self, page: Page, key: u32) {
         let place = match *grown(&mut self.places, page.index()) {
             0 => {
+                if self.entries.len() == self.entries.capacity() {
+                    self.entries.reserve_exact(self.entries.len() / 8 + SLACK);
+                }
                 self.entries.push((key, page));
                 self.entries.len()
             }
@@ -43,6 +48,9 @@ impl Heap {
             && place <= self.entries.len()
         {
             self.settle(place - 1, last);
+        }
+        if self.entries.capacity() > 2 * (self.entries.len() + SLACK) {
+            self.entries.shrink_to_fit();
         }
     }
 
@@ -100,5 +108,40 @@ impl Heap {
     fn put(&mut self, at: usize, entry: (u32, Page)) {
         self.entries[at] = entry;
         self.places[entry.1.index()] = at as u32 + 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 32,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn finds_the_greatest_accepted_key_across_a_wrap(
+            changes in prop::collection::vec((0..60_u32, prop::option::of(0..1000_u32)), 0..200),
+        ) {
+            let stored = |key: u32| key.wrapping_sub(500);
+            let (mut heap, mut keys) = (Heap::default(), BTreeMap::new());
+            for (page, key) in changes {
+                match key {
+                    Some(key) => heap.set(Page(page), stored(key)),
+                    None => heap.remove(Page(page)),
+                }
+                keys.insert(page, key);
+                let greatest = keys.iter().filter(|(page, _)| *page % 3 == 0).filter_map(|e| *e.1).max();
+                let found = heap.best(|_| true, |page| page.0 % 3 == 0);
+                prop_assert_eq!(found.map(|(key, _)| key), greatest.map(stored));
+            }
+        }
     }
 }

@@ -3,8 +3,8 @@
 //! The [`Order`] finds the earlier stretch that the requests are repeating, and the gap that
 //! followed the same request there is the prediction. Failing that, the page's last gap stands in.
 
-use crate::policy::Page;
 use crate::policy::list::grown;
+use crate::policy::{Page, Setting};
 use crate::prefetch::order::{LONGEST_LOG, Order};
 
 /// Longer gaps count as this long, which keeps every due time comparable on a wrapping clock.
@@ -20,6 +20,12 @@ struct Record {
     last: u32,
     /// The gap predicted at `last`, or 0; or [`BURST`].
     next: u32,
+}
+
+impl Record {
+    fn prediction(self) -> Option<u32> {
+        (1..BURST).contains(&self.next).then_some(self.next)
+    }
 }
 
 /// How predictable the requests are at present.
@@ -49,17 +55,15 @@ pub(super) struct History {
     order: Order<u32>,
     /// For each place in the order's log, the gap that followed that request, or 0.
     gaps: Vec<u32>,
-    /// The recent share of reuses that came when predicted, or in the known order, out of [`ALWAYS`].
+    /// The recent share of reuses that came when predicted or in the known order, of [`ALWAYS`].
     regularity: u32,
     regular: bool,
     /// How many requests in a row the order has foreseen.
     streak: usize,
-}
-
-impl Default for History {
-    fn default() -> Self {
-        Self::sampled(0)
-    }
+    brief: u32,
+    /// Whether two brief gaps predict a third. If so, a page is overdue as soon as its burst ends,
+    /// which saves misses but leaves nothing to spread.
+    bursts_go_on: bool,
 }
 
 impl History {
@@ -75,7 +79,29 @@ impl History {
             regularity: ALWAYS,
             regular: true,
             streak: 0,
+            brief: 0,
+            bursts_go_on: true,
         }
+    }
+
+    pub fn configure(&mut self, setting: Setting) {
+        self.brief = (setting.capacity / 4).clamp(3, 40) as u32;
+        self.bursts_go_on = setting.depth == 0;
+    }
+
+    /// A gap shorter than this is part of one burst of uses, and says nothing about the next burst.
+    pub fn brief(&self) -> u32 {
+        self.brief
+    }
+
+    pub fn knows(&self, page: Page) -> bool {
+        self.records.get(page.index()).is_some_and(|record| record.last != 0)
+    }
+
+    /// When the page's next request is predicted.
+    pub fn due(&self, page: Page) -> Option<u32> {
+        let record = self.records.get(page.index())?;
+        record.prediction().map(|gap| record.last.wrapping_add(gap))
     }
 
     pub fn now(&self) -> u32 {
@@ -88,8 +114,8 @@ impl History {
     }
 
     /// Whether the page has just been used in quick succession, with no prediction.
-    pub fn is_in_burst(&self, page: Page, brief: u32) -> bool {
-        self.records[page.index()].next == BURST && self.age(page) < brief
+    pub fn is_in_burst(&self, page: Page) -> bool {
+        self.records[page.index()].next == BURST && self.age(page) < self.brief
     }
 
     pub fn rhythm(&self) -> Rhythm {
@@ -135,9 +161,8 @@ impl History {
         *grown(&mut self.records, page.index()) = Record::default();
     }
 
-    /// Records a request. A gap under `brief` is part of one burst of uses, and says nothing about
-    /// the next burst. With `bursts_go_on`, a second such gap predicts a third.
-    pub fn request(&mut self, page: Page, brief: u32, bursts_go_on: bool) -> Seen {
+    pub fn request(&mut self, page: Page) -> Seen {
+        let brief = self.brief;
         self.now = self.now.wrapping_add(1);
         let foreseen = self.order.observe(page.0) == Some(true);
         self.streak = if foreseen { self.streak.saturating_add(1) } else { 0 };
@@ -151,7 +176,7 @@ impl History {
         *record = Record { last: self.now, next: 0 };
         let Some(gap) = gap else { return Seen { gap: None, foretold: None, next: None } };
 
-        let foretold = (1..BURST).contains(&before.next).then_some(before.next);
+        let foretold = before.prediction();
         match foretold {
             _ if gap < brief => {}
             Some(foretold) => self.judge(gap.abs_diff(foretold) <= gap / 16),
@@ -166,7 +191,7 @@ impl History {
             .map(|place| self.gaps[place])
             .filter(|&gap| gap > 0);
         let telling = gap >= brief
-            || bursts_go_on && (before.next == BURST || (1..brief).contains(&before.next));
+            || self.bursts_go_on && (before.next == BURST || (1..brief).contains(&before.next));
         let next = repeated.or(telling.then_some(gap));
         self.records[page.index()].next = next.unwrap_or(BURST);
         Seen { gap: Some(gap), foretold, next }

@@ -1,23 +1,32 @@
 //! The default policy: several experts watch every request, and the one that has lately done best
 //! on a small model of the device names the victims.
 //!
-//! Every expert is told of every insertion and removal, so each always knows what is resident and
-//! a change of leader moves nothing by itself.
+//! Each expert is told of every insertion and removal, so a change of leader moves nothing by
+//! itself. An expert that was dropped to save time or memory is rebuilt from LRU's list.
 
+mod blind;
 mod forecast;
 mod heap;
 mod history;
 mod pacer;
+mod plan;
 mod race;
+mod reserves;
 mod shadows;
 
+use self::blind::Blind;
 use self::forecast::Forecast;
+use self::history::Rhythm;
 use self::race::Race;
+use self::reserves::Reserves;
 use self::shadows::Shadows;
 use super::lirs::Lirs;
 use super::lru::Lru;
 use super::sieve::Sieve;
 use super::{Page, Policy, Setting};
+
+/// 2^32 over the golden ratio: its multiples fall evenly on the circle, however many are taken.
+const GOLDEN: u32 = 0x9E37_79B9;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Expert {
@@ -36,25 +45,35 @@ impl Expert {
 
 #[derive(Default)]
 pub(super) struct Auto {
-    forecast: Forecast,
-    lirs: Lirs,
     lru: Lru,
-    sieve: Sieve,
+    forecast: Forecast,
+    reserves: Reserves,
     shadows: Shadows,
     race: Race,
+    blind: Blind,
 }
 
 impl Auto {
+    /// Tells every expert but the forecast.
     #[inline]
     fn tell(&mut self, news: impl Fn(&mut dyn Policy)) {
         news(&mut self.lru);
-        news(&mut self.sieve);
-        news(&mut self.lirs);
-        news(&mut self.forecast);
+        self.reserves.tell(news);
     }
 
+    /// Runs the models, and keeps those experts ready that lead or may come to.
     fn request(&mut self, page: Page) {
-        if let Some(missed) = self.shadows.request(page) {
+        let leader = self.race.leader();
+        let irregular = self.shadows.rhythm() == Rhythm::Irregular;
+        let forecast_wanted = !irregular || matches!(leader, Expert::Spread | Expert::Forecast);
+        if forecast_wanted {
+            self.forecast.want_plans(&self.lru);
+        }
+        self.reserves.request(page);
+        if irregular || matches!(leader, Expert::Lirs | Expert::Sieve) {
+            self.reserves.want(&self.lru);
+        }
+        if let Some(missed) = self.shadows.request(page, forecast_wanted) {
             self.race.score(missed, self.shadows.rhythm());
         }
     }
@@ -62,13 +81,16 @@ impl Auto {
 
 impl Policy for Auto {
     fn configure(&mut self, setting: Setting) {
-        self.tell(|expert| expert.configure(setting));
-        let modelled = self.shadows.configure(setting);
-        self.race.configure(modelled);
+        self.blind.configure(setting);
+        self.forecast.configure(setting);
+        self.reserves.configure(setting);
+        self.race.configure(self.shadows.configure(setting));
     }
 
     fn hit(&mut self, page: Page) {
         self.tell(|expert| expert.hit(page));
+        self.blind.request(self.forecast.history(), page);
+        self.forecast.request(page);
         self.request(page);
     }
 
@@ -78,28 +100,40 @@ impl Policy for Auto {
 
     fn insert(&mut self, page: Page) {
         self.tell(|expert| expert.insert(page));
+        self.blind.loaded(page);
+        self.blind.request(self.forecast.history(), page);
+        self.forecast.request(page);
     }
 
     fn prefetched(&mut self, page: Page) {
         self.tell(|expert| expert.prefetched(page));
+        self.blind.loaded(page);
+        self.forecast.prefetched(page);
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
+        if self.blind.is_active() {
+            return self.blind.victim(&mut self.lru, evictable);
+        }
         match self.race.leader() {
-            Expert::Spread => self.forecast.choose(true, evictable),
-            Expert::Forecast => self.forecast.choose(false, evictable),
-            Expert::Lirs => self.lirs.victim(evictable),
+            leader @ (Expert::Spread | Expert::Forecast) => {
+                self.forecast.want_plans(&self.lru);
+                self.forecast.victim(0, leader == Expert::Spread, evictable)
+            }
+            Expert::Lirs => self.reserves.want(&self.lru).lirs.victim(evictable),
+            Expert::Sieve => self.reserves.want(&self.lru).sieve.victim(evictable),
             Expert::Lru => self.lru.victim(evictable),
-            Expert::Sieve => self.sieve.victim(evictable),
         }
     }
 
     fn remove(&mut self, page: Page) {
         self.tell(|expert| expert.remove(page));
+        self.forecast.remove(0, page);
     }
 
     fn forget(&mut self, page: Page) {
         self.tell(|expert| expert.forget(page));
+        self.forecast.forget(page);
         self.shadows.forget(page);
     }
 }

@@ -5,14 +5,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::forecast::{Forecast, GOLDEN};
+use super::forecast::Forecast;
 use super::history::Rhythm;
-use super::{Expert, Lirs, Lru, Sieve};
+use super::{Expert, GOLDEN, Lirs, Lru, Sieve};
 use crate::policy::{Page, Policy, Setting};
 
 /// A sample is chosen to keep the capacity within this, and kept until it is off by a factor of 2.
 const LARGEST: usize = 1024;
-const MOST_PAGES: usize = 16 * LARGEST;
+const MOST_PAGES: usize = 14 * LARGEST;
 
 /// A set of experts.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -28,39 +28,76 @@ impl Experts {
     }
 }
 
+/// Which models hold each page.
 #[derive(Default)]
-struct Models {
-    spread: Forecast,
-    forecast: Forecast,
-    lirs: Lirs,
-    lru: Lru,
-    sieve: Sieve,
+struct Devices {
+    holders: Vec<Experts>,
+    held: [usize; Expert::ALL.len()],
+    capacity: usize,
 }
 
-impl Models {
+impl Devices {
+    /// Puts the page on an expert's device, and returns whether it was missing there.
     #[inline]
-    fn each(&mut self, spreading: bool, mut visit: impl FnMut(Expert, &mut dyn Policy)) {
-        if spreading {
-            visit(Expert::Spread, &mut self.spread);
+    fn admit(
+        &mut self,
+        expert: Expert,
+        page: Page,
+        mut evict: impl FnMut() -> Option<Page>,
+    ) -> bool {
+        if self.holders[page.index()].has(expert) {
+            return false;
         }
-        visit(Expert::Forecast, &mut self.forecast);
-        visit(Expert::Lirs, &mut self.lirs);
-        visit(Expert::Lru, &mut self.lru);
-        visit(Expert::Sieve, &mut self.sieve);
+        while self.held[expert as usize] >= self.capacity
+            && let Some(victim) = evict()
+        {
+            self.release(expert, victim);
+        }
+        self.holders[page.index()].set(expert, true);
+        self.held[expert as usize] += 1;
+        true
     }
+
+    #[inline]
+    fn serve(&mut self, expert: Expert, policy: &mut impl Policy, page: Page) -> bool {
+        let evict = || policy.victim(&|_| true).inspect(|&victim| policy.remove(victim));
+        let missed = self.admit(expert, page, evict);
+        if missed {
+            policy.insert(page)
+        } else {
+            policy.hit(page)
+        }
+        missed
+    }
+
+    /// Takes the page off an expert's device, and returns whether it was there.
+    #[inline]
+    fn release(&mut self, expert: Expert, page: Page) -> bool {
+        let held = self.holders[page.index()].has(expert);
+        self.holders[page.index()].set(expert, false);
+        self.held[expert as usize] -= usize::from(held);
+        held
+    }
+}
+
+/// The experts that share the forecast, by the number of their device in it.
+fn forecasters(spreading: bool) -> impl Iterator<Item = (usize, Expert)> {
+    std::iter::once(Expert::Forecast).chain(spreading.then_some(Expert::Spread)).enumerate()
 }
 
 #[derive(Default)]
 pub(super) struct Shadows {
-    models: Models,
+    forecast: Forecast,
+    lirs: Lirs,
+    lru: Lru,
+    sieve: Sieve,
+    devices: Devices,
     /// The models' own numbers for the pages.
     aliases: FxHashMap<Page, Page>,
-    /// By alias: the page, unless it was freed, and the models that hold it.
-    slots: Vec<(Option<Page>, Experts)>,
+    /// By alias: the page, unless it was freed.
+    pages: Vec<Option<Page>>,
     /// The alias to be reused next.
     hand: usize,
-    held: [usize; Expert::ALL.len()],
-    capacity: usize,
     /// One page in `2^thinning` is in the sample.
     thinning: u32,
     spreading: bool,
@@ -72,81 +109,102 @@ impl Shadows {
         let capacity = setting.capacity.min(u32::MAX as usize);
         let thinning = capacity.div_ceil(LARGEST).next_power_of_two().ilog2();
         let spreading = setting.depth > 0;
-        if self.slots.is_empty()
-            || thinning.abs_diff(self.thinning) > 1
-            || spreading != self.spreading
-        {
-            *self = Self { thinning, spreading, ..Self::default() };
-            self.models.spread = Forecast::sampled(thinning);
-            self.models.forecast = Forecast::sampled(thinning);
+        let leeway = u32::from(!self.pages.is_empty());
+        if thinning.abs_diff(self.thinning) > leeway || spreading != self.spreading {
+            let forecast = Forecast::new(forecasters(spreading).count(), thinning);
+            *self = Self { forecast, thinning, spreading, ..Self::default() };
         }
-        self.capacity = (capacity >> self.thinning).max(1);
-        let plain = Setting::new(self.capacity);
-        let modelled = Setting { depth: setting.depth, ..plain };
-        self.models.each(false, |_, model| model.configure(plain));
-        self.models.spread.configure(modelled);
-        modelled
+        let capacity = (capacity >> self.thinning).max(1);
+        self.devices.capacity = capacity;
+        self.lirs.configure(Setting::new(capacity));
+        self.forecast.configure(Setting { capacity, ..setting });
+        Setting { capacity, ..setting }
     }
 
     pub fn rhythm(&self) -> Rhythm {
-        self.models.forecast.rhythm()
+        self.forecast.history().rhythm()
     }
 
-    /// Serves a request in every model and returns those that missed, if the page is in the sample and not new.
-    pub fn request(&mut self, page: Page) -> Option<Experts> {
+    /// Serves a request in every model and returns those that missed, if the page is in the sample
+    /// and not new. Unless the forecast is `wanted`, its models come to rest.
+    pub fn request(&mut self, page: Page, wanted: bool) -> Option<Experts> {
         if page.0.wrapping_mul(GOLDEN).leading_zeros() < self.thinning {
             return None;
         }
+        if wanted {
+            self.want_plans();
+        }
         let known = self.aliases.get(&page).copied();
         let alias = known.unwrap_or_else(|| self.adopt(page));
+        let Self { forecast, devices, .. } = self;
         let mut missed = Experts::default();
-        self.models.each(self.spreading, |expert, model| {
-            if self.slots[alias.index()].1.has(expert) {
-                return model.hit(alias);
+        missed.set(Expert::Lirs, devices.serve(Expert::Lirs, &mut self.lirs, alias));
+        missed.set(Expert::Lru, devices.serve(Expert::Lru, &mut self.lru, alias));
+        missed.set(Expert::Sieve, devices.serve(Expert::Sieve, &mut self.sieve, alias));
+        for (device, expert) in forecasters(self.spreading) {
+            if forecast.has_plans() {
+                let evict = || {
+                    let victim = forecast.victim(device, expert == Expert::Spread, &|_| true);
+                    victim.inspect(|&victim| forecast.remove(device, victim))
+                };
+                missed.set(expert, devices.admit(expert, alias, evict));
+            } else {
+                // At rest it stands level with LRU, whose pages it will take over.
+                missed.set(expert, missed.has(Expert::Lru));
             }
-            missed.set(expert, true);
-            let held = &mut self.held[expert as usize];
-            while *held >= self.capacity
-                && let Some(victim) = model.victim(&|_| true)
-            {
-                model.remove(victim);
-                self.slots[victim.index()].1.set(expert, false);
-                *held -= 1;
-            }
-            model.insert(alias);
-            self.slots[alias.index()].1.set(expert, true);
-            *held += 1;
-        });
+        }
+        forecast.request(alias);
         known.map(|_| missed)
+    }
+
+    fn want_plans(&mut self) {
+        if !self.forecast.has_plans() {
+            let Devices { holders, held, .. } = &mut self.devices;
+            for (_, expert) in forecasters(self.spreading) {
+                holders.iter_mut().for_each(|set| set.set(expert, set.has(Expert::Lru)));
+                held[expert as usize] = held[Expert::Lru as usize];
+            }
+        }
+        self.forecast.want_plans(&self.lru);
     }
 
     pub fn forget(&mut self, page: Page) {
         let Some(alias) = self.aliases.remove(&page) else { return };
-        let (_, holders) = std::mem::take(&mut self.slots[alias.index()]);
-        self.models.each(self.spreading, |expert, model| {
-            if holders.has(expert) {
-                model.remove(alias);
-                self.held[expert as usize] -= 1;
+        self.pages[alias.index()] = None;
+        for (expert, policy) in [
+            (Expert::Lirs, &mut self.lirs as &mut dyn Policy),
+            (Expert::Lru, &mut self.lru),
+            (Expert::Sieve, &mut self.sieve),
+        ] {
+            if self.devices.release(expert, alias) {
+                policy.remove(alias);
             }
-            model.forget(alias);
-        });
+            policy.forget(alias);
+        }
+        for (device, expert) in forecasters(self.spreading) {
+            if self.devices.release(expert, alias) {
+                self.forecast.remove(device, alias);
+            }
+        }
+        self.forecast.forget(alias);
     }
 
     fn adopt(&mut self, page: Page) -> Page {
-        if self.slots.len() < MOST_PAGES {
-            self.hand = self.slots.len();
-            self.slots.push(Default::default());
+        if self.pages.len() < MOST_PAGES {
+            self.hand = self.pages.len();
+            self.pages.push(None);
+            self.devices.holders.push(Experts::default());
         }
         // The five models together hold at most 10 * LARGEST pages, so this ends.
-        while self.slots[self.hand].1 != Experts::default() {
+        while self.devices.holders[self.hand] != Experts::default() {
             self.hand = (self.hand + 1) % MOST_PAGES;
         }
         let alias = Page(self.hand as u32);
         self.hand = (self.hand + 1) % MOST_PAGES;
-        if let Some(earlier) = self.slots[alias.index()].0 {
+        if let Some(earlier) = self.pages[alias.index()] {
             self.forget(earlier);
         }
-        self.slots[alias.index()].0 = Some(page);
+        self.pages[alias.index()] = Some(page);
         self.aliases.insert(page, alias);
         alias
     }
