@@ -11,17 +11,16 @@ const SIZES: [(u64, u64); 4] = [(128, 141), (96, 144), (64, 128), (40, 160)];
 /// Repeats the leases with kernels as long as the least possible copies, the case in which uneven
 /// misses would double the time. From pass `settled` on, counting from 1, the link must be busy.
 fn check(name: &str, pipeline: &mut Pipeline, leases: &[Lease], least: u64, settled: usize) {
-    for number in 1..settled + 5 {
-        let pass = pipeline.run(leases, least as f64);
-        if number >= settled {
-            let context = format!("{name}, least {least}, pass {number}: {} loads", pass.loads);
-            // The pass that settles may also have to give up pages for the ring.
-            let ring = if number <= settled + 2 { 2 * RING } else { RING };
-            assert!(pass.loads <= least + ring, "{context}");
-            assert!(pass.time <= 1.15 * pass.loads as f64, "{context} took {}", pass.time);
-            assert!(number == settled || pass.faults == 0, "{context}, {} late", pass.faults);
-        }
+    let passes = Vec::from_iter((1..settled + 6).map(|_| pipeline.run(leases, least as f64)));
+    for (pass, number) in passes.iter().zip(1..).skip(settled - 1) {
+        let context = format!("{name}, least {least}, pass {number}: {} loads", pass.loads);
+        // A pass in which the ring forms or moves loads its pages twice.
+        assert!(pass.loads <= least + 2 * RING, "{context}");
+        assert!(pass.time <= 1.15 * pass.loads as f64, "{context} took {}", pass.time);
+        assert!(number == settled || pass.faults == 0, "{context}, {} late", pass.faults);
     }
+    let steady: u64 = passes.iter().rev().take(4).map(|pass| pass.loads).sum();
+    assert!(steady <= 4 * (least + RING), "{name}, least {least}: {steady} loads in four passes");
     assert_eq!(pipeline.engine.stats().policy_errors, 0);
 }
 
