@@ -182,6 +182,8 @@ impl Builder {
         config.host_limit = self.host_limit.unwrap_or(room / 10 * 9);
         config.pinned_limit = self.pinned_limit.unwrap_or(room / 20 * 9);
 
+        config.ordinals = ordinals;
+
         // Settings are checked first, so that a mistake in them does not empty an earlier recording.
         config.settings(&*backend)?;
         if let Some(path) = self.record.or_else(recording_from_environment) {

@@ -1,1 +1,6 @@
-//! The C library of um.
+//! The C interface of um, and its allocator hooks for PyTorch and CuPy.
+
+mod handle;
+pub mod hooks;
+mod registry;
+mod status;

@@ -33,6 +33,7 @@ impl<T: ?Sized> Choice<T> {
 /// each setting.
 #[allow(missing_docs)]
 pub struct Config {
+    pub ordinals: Vec<usize>,
     pub budget: Option<u64>,
     pub device_budgets: Vec<(Device, u64)>,
     pub page_bytes: Option<u64>,
@@ -49,6 +50,7 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
+            ordinals: Vec::new(),
             budget: None,
             device_budgets: Vec::new(),
             page_bytes: None,

@@ -42,6 +42,7 @@ struct Owner {
     mover: Option<JoinHandle<()>>,
     /// Held while a budget changes, so that frames are freed before others are allowed.
     resizing: Mutex<()>,
+    ordinals: Vec<usize>,
 }
 
 impl Manager {
@@ -101,7 +102,9 @@ impl Manager {
             .map_err(|cause| {
                 Error::with_source(ErrorKind::Driver, "cannot start a thread", cause)
             })?;
-        Ok(Self(Arc::new(Owner { shared, mover: Some(mover), resizing: Mutex::new(()) })))
+        let mut ordinals = config.ordinals;
+        ordinals.extend(ordinals.len()..shared.abilities.devices);
+        Ok(Self(Arc::new(Owner { shared, mover: Some(mover), resizing: Mutex::new(()), ordinals })))
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -131,6 +134,11 @@ impl Manager {
     /// How many devices it has.
     pub fn device_count(&self) -> usize {
         self.shared().abilities.devices
+    }
+
+    /// The CUDA ordinal of each device, as they were given to the builder.
+    pub fn ordinals(&self) -> &[usize] {
+        &self.0.ordinals
     }
 
     /// The page size in bytes.
