@@ -7,6 +7,8 @@ mod kernel;
 mod output;
 mod replay;
 mod run;
+#[cfg(test)]
+mod standin_tests;
 mod work;
 
 use std::process::ExitCode;

@@ -41,3 +41,15 @@ fn bad_flags_are_refused_before_any_case() {
     place.refuses("bench --only beyond-card --size 1PiB", &["this machine"]);
     place.refuses("bench --policy best", &["lru"]);
 }
+
+#[test]
+fn replay_takes_a_calibration_and_repeats_a_recorded_run() {
+    let place = Place::new();
+    place.write("link.json", place.json(&format!("{QUICK} --only fits")).to_string());
+    let run = place.run("sweep --size 1MiB --budget 80% --write --record run.trace");
+    let replay = place.json("replay run.trace --calibration link.json");
+    assert_eq!(replay[0]["misses"], run["stats"]["faults"]);
+    for count in ["evictions", "bytes_to_device", "bytes_to_host"] {
+        assert_eq!(number(&replay[0][count]), number(&run["stats"][count]), "{count}");
+    }
+}

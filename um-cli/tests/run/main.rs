@@ -27,7 +27,7 @@ impl Place {
     fn um(&self, line: &str) -> Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_um"));
         command.args(line.split(' ').map(|word| word.replace('~', " ")));
-        if !line.contains("--backend") {
+        if !line.contains("--backend") && !line.starts_with("replay") {
             command.args(["--backend", "sim"]);
         }
         command.current_dir(self.0.path()).env("CUDA_VISIBLE_DEVICES", "").output().unwrap()
