@@ -309,3 +309,12 @@ fn pages_in_place_are_read_at_the_in_place_rate() {
     });
     assert_just_above(long.modelled_seconds - short.modelled_seconds, (16 * PAGE) as f64 / 51e9);
 }
+
+#[test]
+fn a_page_that_gets_its_old_frame_back_is_not_remapped() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("t.json");
+    let program = Program::new(2, 1, 0, "lru", "none").sweep(2, 5, Access::Read);
+    assert_eq!(program.replay(Replay::new().timeline(&path))[0].misses, 10);
+    assert_eq!(std::fs::read_to_string(path).unwrap().matches("\"remap\"").count(), 2);
+}

@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use um_core::backend::{Backing, Span, Step};
+use um_core::backend::{Backing, Frame, Span, Step};
 use um_core::engine::{Engine, Input, Ranges};
 use um_core::{Access, Device, EventKind, Location};
 
@@ -36,7 +36,14 @@ struct Mapping {
     ready: f64,
     /// When the last kernel or write-back that uses it ends.
     used: f64,
-    in_place: bool,
+    /// What is mapped, or was last.
+    memory: Option<Backing>,
+}
+
+impl Mapping {
+    fn is_in_place(&self) -> bool {
+        matches!(self.memory, Some(Backing::Host | Backing::Frame(Frame { staged: true, .. })))
+    }
 }
 
 #[derive(Clone, Default)]
@@ -196,22 +203,34 @@ impl<'a> Timeline<'a> {
         self.pages(span).filter_map(|page| self.saved.get(&page).copied()).fold(0.0, f64::max)
     }
 
-    /// The cost of a remap covers the unmapping too, which is put off until now: the address must
-    /// be idle first.
+    /// Unmapping is put off until now, so a remap waits for the address to be idle and pays for
+    /// both. A leased page that gets the memory that it last had needs neither.
     fn map(&mut self, device: Device, span: Span, backing: &[Backing]) {
-        let start = self.mover.max(self.idle(device, span));
-        self.mover = start;
-        for (page, backing) in self.pages(span).zip(backing) {
-            let (ready, in_place) = match backing {
-                Backing::Frame(frame) => (self.frames.remove(&frame.id), frame.staged),
-                Backing::Host => (self.saved.get(&page).copied(), true),
+        let mut began = None;
+        for (page, &memory) in self.pages(span).zip(backing) {
+            let old = *self.mapping(device, page);
+            let idle = old.ready.max(old.used);
+            let free = match memory {
+                Backing::Frame(frame) => self.frames.remove(&frame.id),
+                Backing::Host => self.saved.get(&page).copied(),
             };
-            let by_size = if in_place { self.page_bytes as f64 / IN_PLACE_MAP_RATE } else { 0.0 };
-            self.mover += self.cost.link.remap_seconds.max(by_size);
-            *self.mapping(device, page) =
-                Mapping { ready: ready.unwrap_or(0.0), used: 0.0, in_place };
+            let new =
+                Mapping { ready: idle.max(free.unwrap_or(0.0)), used: 0.0, memory: Some(memory) };
+            *self.mapping(device, page) = new;
+            if old.memory != new.memory || self.pace == Pace::Stalling {
+                let by_size = if new.is_in_place() {
+                    self.page_bytes as f64 / IN_PLACE_MAP_RATE
+                } else {
+                    0.0
+                };
+                let start = self.mover.max(idle);
+                self.mover = start + self.cost.link.remap_seconds.max(by_size);
+                began.get_or_insert(start);
+            }
         }
-        self.note(Track::Mover, "remap", start..self.mover, span);
+        if let Some(start) = began {
+            self.note(Track::Mover, "remap", start..self.mover, span);
+        }
     }
 
     /// Copies in from a source that is ready at this time, or zeroes if there is none.
@@ -276,7 +295,7 @@ impl<'a> Timeline<'a> {
             for part in span.split(self.page_bytes) {
                 let mapping = *self.mapping(device, part.start / self.page_bytes);
                 start = start.max(mapping.ready);
-                let remote = if mapping.in_place { part.len() as f64 } else { 0.0 };
+                let remote = if mapping.is_in_place() { part.len() as f64 } else { 0.0 };
                 read_in_place += if access == Access::Overwrite { 0.0 } else { remote };
                 written_in_place += if access == Access::Read { 0.0 } else { remote };
             }
