@@ -19,6 +19,10 @@ pub use um_core::{
 
 /// The simulator's kernels and settings.
 pub mod sim {
+    #[cfg(doctest)]
+    #[doc = include_str!("../docs/simulator.md")]
+    struct Guide;
+
     pub use um_sim::{KernelArgs, SimOptions, launch};
 }
 
