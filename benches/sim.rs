@@ -1,4 +1,4 @@
-//! The simulator's costs, each beside its baseline: `cargo bench --bench sim`.
+//! The simulator's costs, each beside its baseline: `cargo bench --bench sim [PART]...`.
 //!
 //! The two sides of a ratio take turns, and each gives its best time, so that other load on the
 //! machine spoils as little as possible.
@@ -19,11 +19,15 @@ const SWEEP_BUDGET: usize = 512 << 20;
 fn main() -> Result<()> {
     let keys = SimOptions::default().uses_protection_keys();
     println!("protection keys: {}", if keys { "yes" } else { "no" });
-    fault_costs()?;
-    for page in [2 << 20, 256 << 10] {
-        sweeps(page)?;
-    }
-    resident_access()
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|a| !a.starts_with('-')).collect();
+    let parts: [(_, fn() -> Result<()>); 4] = [
+        ("fault", fault_costs),
+        ("sweep", || sweeps(2 << 20)),
+        ("small-pages", || sweeps(256 << 10)),
+        ("resident", resident_access),
+    ];
+    let wanted = |name: &str| chosen.is_empty() || chosen.iter().any(|choice| choice == name);
+    parts.into_iter().filter(|(name, _)| wanted(name)).try_for_each(|(_, part)| part())
 }
 
 fn manager(budget: usize, page: usize, prefetch: &str) -> Result<Manager> {

@@ -7,8 +7,8 @@
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use um_core::Location;
@@ -35,8 +35,14 @@ struct Request {
 }
 
 const WAITING: u32 = 0;
-const SERVED: u32 = 1;
-const REFUSED: u32 = 2;
+const ASLEEP: u32 = 1;
+const SERVED: u32 = 2;
+const REFUSED: u32 = 3;
+
+/// Waking a thread on another core costs as much as serving a small page. So each side first spins
+/// for a while, unless the other side was last seen on the same core and needs it.
+const SPIN_FOR_ANSWER: Duration = Duration::from_micros(80);
+const SPIN_FOR_REQUEST: Duration = Duration::from_micros(25);
 
 /// The head of a mailbox that takes no more requests. No request has this address.
 const CLOSED: *mut Request = ptr::dangling_mut();
@@ -50,6 +56,8 @@ pub(crate) struct Mailbox {
     stopping: AtomicBool,
     /// How many threads have been answered and have not woken yet.
     waking: AtomicU32,
+    asker_core: AtomicI32,
+    service_core: AtomicI32,
     /// Whether the back end uses protection keys.
     pub(crate) keyed: AtomicBool,
 }
@@ -84,8 +92,11 @@ impl Mailbox {
         };
         self.head.fetch_update(SeqCst, SeqCst, link).ok()?;
         self.ring();
-        while request.state.load(SeqCst) == WAITING {
-            sys::futex_wait(&request.state, WAITING, None);
+        let answered = || request.state.load(SeqCst) != WAITING;
+        spin(&self.asker_core, &self.service_core, SPIN_FOR_ANSWER, answered);
+        let _ = request.state.compare_exchange(WAITING, ASLEEP, SeqCst, SeqCst);
+        while request.state.load(SeqCst) == ASLEEP {
+            sys::futex_wait(&request.state, ASLEEP, None);
         }
         self.waking.fetch_sub(1, SeqCst);
         (request.state.load(SeqCst) == SERVED).then(|| request.stamp.load(SeqCst))
@@ -113,9 +124,12 @@ impl Mailbox {
 
     /// Sleeps until there may be news. For the service thread.
     pub(crate) fn sleep(&self, limit: Option<Duration>) {
+        let news = || !self.head.load(SeqCst).is_null() || self.is_stopping();
+        spin(&self.service_core, &self.asker_core, SPIN_FOR_REQUEST, news);
         self.asleep.store(1, SeqCst);
-        if self.head.load(SeqCst).is_null() && !self.is_stopping() {
+        if !news() {
             sys::futex_wait(&self.asleep, 1, limit);
+            self.service_core.store(sys::core(), SeqCst);
         }
         self.asleep.store(0, SeqCst);
     }
@@ -138,6 +152,14 @@ impl Mailbox {
             next = ticket.request().next.load(SeqCst);
             queue.insert(place, ticket);
         }
+    }
+}
+
+fn spin(own_core: &AtomicI32, other_core: &AtomicI32, limit: Duration, done: impl Fn() -> bool) {
+    let (core, start) = (sys::core(), Instant::now());
+    own_core.store(core, SeqCst);
+    while !done() && other_core.load(SeqCst) != core && start.elapsed() < limit {
+        std::hint::spin_loop();
     }
 }
 
@@ -170,7 +192,8 @@ impl Drop for Ticket {
         self.mailbox.waking.fetch_add(1, SeqCst);
         let state = &self.request().state;
         let word = ptr::from_ref(state);
-        state.store(self.answer, SeqCst);
-        sys::futex_wake(word);
+        if state.swap(self.answer, SeqCst) == ASLEEP {
+            sys::futex_wake(word);
+        }
     }
 }

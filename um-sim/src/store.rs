@@ -114,7 +114,9 @@ struct Slots {
     extents: Vec<Extent>,
     free: Vec<Memory>,
     used: FxHashMap<u32, Memory>,
-    /// The frames that have no memory yet. Creation runs under the manager's lock, so it is quick.
+    /// The end of the part of the store that has ever been given memory.
+    filled_to: u64,
+    /// The frames that may have no memory. Creation runs under the manager's lock, so gives none.
     hollow: FxHashSet<u32>,
 }
 
@@ -143,11 +145,20 @@ impl Frames {
         Ok(())
     }
 
-    /// Gives a frame its memory, before it is first mapped.
+    /// Gives a frame its memory, before it is first mapped. Once the store is larger than a huge
+    /// page it grows by whole ones, which cost a tenth as much to allocate.
     pub(crate) fn prepare(&self, frame: Frame) -> Result<()> {
-        if self.slots.lock().hollow.remove(&frame.id) {
-            sys::prepare(self.get(frame)?.alias, self.page);
+        let memory = self.get(frame)?;
+        let mut slots = self.slots.lock();
+        if !slots.hollow.remove(&frame.id) {
+            return Ok(());
         }
+        let new = memory.offset >= slots.filled_to.max(HUGE_PAGE as u64);
+        let grain = if new { HUGE_PAGE.max(self.page) } else { self.page };
+        let within = memory.alias % grain.min(HUGE_PAGE);
+        slots.filled_to = slots.filled_to.max(memory.offset + (grain - within) as u64);
+        drop(slots);
+        sys::prepare(memory.alias - within, grain);
         Ok(())
     }
 

@@ -180,6 +180,12 @@ pub(crate) fn futex_wake(word: *const AtomicU32) {
     unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) };
 }
 
+/// The core that this thread is on. Safe in a signal handler.
+pub(crate) fn core() -> i32 {
+    // SAFETY: the call has no argument.
+    unsafe { libc::sched_getcpu() }
+}
+
 /// Writes to standard error with no lock, which a faulting thread might hold. Safe in a handler.
 pub(crate) fn report(message: &str) {
     // SAFETY: the pointer and length are those of a live string.
