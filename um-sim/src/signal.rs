@@ -64,9 +64,6 @@ fn set_action(handler: usize, flags: c_int) -> io::Result<()> {
         (action.sa_sigaction, action.sa_flags) = (handler, flags);
         // Another handler would have to share what is left of the small signal stack.
         libc::sigfillset(&mut action.sa_mask);
-        for fatal in [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT] {
-            libc::sigdelset(&mut action.sa_mask, fatal);
-        }
         libc::sigaction(SIGSEGV, &action, ptr::null_mut())
     };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
@@ -142,12 +139,20 @@ fn is_write(_: &ucontext_t) -> Option<bool> {
 ///
 /// The arguments must be those of the running handler.
 unsafe fn pass_on(signal: c_int, info: *mut siginfo_t, context: *mut c_void, sent: bool) {
-    match PREVIOUS.get().map_or((SIG_DFL, 0), |old| (old.sa_sigaction, old.sa_flags)) {
+    let Some(previous) = PREVIOUS.get() else { return };
+    match (previous.sa_sigaction, previous.sa_flags) {
         (SIG_IGN, _) if sent => {}
         // The access is repeated when we return, and then ends the process.
         (SIG_DFL | SIG_IGN, _) => drop(set_action(SIG_DFL, 0)),
         // SAFETY: the flag says which of the two signatures the earlier handler has.
         (handler, flags) => unsafe {
+            // It gets the mask that it asked for: if it jumps out, ours would stay in force.
+            let mut mask = (*context.cast::<ucontext_t>()).uc_sigmask;
+            if flags & libc::SA_NODEFER == 0 {
+                libc::sigaddset(&mut mask, signal);
+            }
+            libc::pthread_sigmask(libc::SIG_SETMASK, &mask, ptr::null_mut());
+            libc::pthread_sigmask(libc::SIG_BLOCK, &previous.sa_mask, ptr::null_mut());
             if flags & libc::SA_RESETHAND != 0 {
                 drop(set_action(SIG_DFL, 0));
             }

@@ -9,7 +9,7 @@ use crate::rig::Mode;
 const VARIABLE: &str = "UM_SIM_TEST_CHILD";
 
 /// In a child, runs the body that the parent named, and exits.
-pub fn run_if_asked(bodies: &[&[Case<fn(Mode)>]]) {
+pub fn run_if_asked(bodies: &[Case<fn(Mode)>]) {
     let Ok(asked) = std::env::var(VARIABLE) else { return };
     // SAFETY: neither call keeps a pointer. A hang ends in SIGALRM, and a crash leaves no core file.
     unsafe {
@@ -17,7 +17,7 @@ pub fn run_if_asked(bodies: &[&[Case<fn(Mode)>]]) {
         libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
     }
     for mode in Mode::ALL {
-        for (name, body) in bodies.concat() {
+        for (name, body) in bodies {
             if asked == format!("{mode:?} {name}") {
                 body(mode);
                 std::process::exit(0);

@@ -13,6 +13,7 @@ use crate::{Case, cases};
 pub const TESTS: &[Case<fn()>] = cases![
     foreign_faults_still_kill,
     earlier_handlers_get_foreign_faults,
+    errno_and_the_mask_survive_faults,
     a_stack_overflow_is_still_reported,
     a_fault_that_cannot_be_served_says_why,
 ];
@@ -24,6 +25,7 @@ pub const CHILDREN: &[Case<fn(Mode)>] = cases![
     raised_with_no_handler,
     plain_handler,
     siginfo_handler,
+    recovering_handler,
     overflow,
     overflow_in_a_kernel,
     past_the_end,
@@ -44,6 +46,10 @@ fn foreign_faults_still_kill() {
 fn earlier_handlers_get_foreign_faults() {
     assert_eq!(run("plain_handler", Mode::Flips).status.code(), Some(SIGSEGV));
     assert_eq!(run("siginfo_handler", Mode::Flips).status.code(), Some(WILD.0 as i32));
+}
+
+fn errno_and_the_mask_survive_faults() {
+    run("recovering_handler", Mode::Flips).assert_success();
 }
 
 fn a_stack_overflow_is_still_reported() {
@@ -122,6 +128,31 @@ fn siginfo_handler(mode: Mode) {
     }
     set_handler(handler as *const () as usize, libc::SA_SIGINFO);
     wild_pointer(mode);
+}
+
+fn recovering_handler(mode: Mode) {
+    extern "C" fn handler(_: i32, info: &libc::siginfo_t, _: usize) {
+        // SAFETY: a handler may make these calls, and the address is that of the page below.
+        unsafe {
+            let mut mask = std::mem::zeroed();
+            libc::pthread_sigmask(libc::SIG_BLOCK, std::ptr::null(), &mut mask);
+            if libc::sigismember(&mask, libc::SIGUSR1) == 1 {
+                libc::_exit(1);
+            }
+            libc::mprotect(info.si_addr(), 1, libc::PROT_READ);
+            libc::close(-1);
+        }
+    }
+    set_handler(handler as *const () as usize, libc::SA_SIGINFO);
+    let buffer = mode.manager().alloc(2 * WORDS).unwrap();
+    let (raw, flags) = (Raw::of(&buffer), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the mapping is new, and errno is this thread's.
+    unsafe {
+        let foreign = Raw(libc::mmap(std::ptr::null_mut(), 1, 0, flags, -1, 0) as usize);
+        libc::__errno_location().write_volatile(libc::ENOTTY);
+        assert_eq!([raw.get(0), foreign.get(0), raw.get(WORDS)], [0; 3]);
+        assert_eq!(libc::__errno_location().read_volatile(), libc::ENOTTY);
+    }
 }
 
 fn recurse(depth: u64) -> u64 {

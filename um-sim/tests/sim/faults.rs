@@ -20,7 +20,7 @@ pub const TESTS: &[Case<fn(Mode)>] = cases![
     readers_share_a_read_mostly_page_until_one_writes,
     system_calls_work_on_a_view_while_kernels_fault,
     managed_memory_can_be_the_source_of_a_copy,
-    a_fault_keeps_errno,
+    other_signals_wait_until_a_fault_is_served,
     a_policy_may_allocate_and_panic,
     a_file_is_read_through_faults,
     sampling_shows_hits_to_the_policy,
@@ -161,39 +161,33 @@ fn managed_memory_can_be_the_source_of_a_copy(mode: Mode) {
     assert_eq!(copy.to_vec().unwrap().iter().sum::<u64>(), 20);
 }
 
-/// The handler's futex wait fails, and so sets errno, when a signal interrupts it.
-fn a_fault_keeps_errno(mode: Mode) {
-    extern "C" fn ignore(_: i32) {}
+/// Their handlers would have to run on what is left of the small signal stack.
+fn other_signals_wait_until_a_fault_is_served(mode: Mode) {
+    thread_local!(static HANDLED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+    extern "C" fn roomy(_: i32) {
+        HANDLED.set(std::hint::black_box([true; 64 << 10])[0]);
+    }
     let (tell, told) = channel::<libc::pthread_t>();
     let told = Arc::new(std::sync::Mutex::new(told));
     let interrupting = move || {
         let told = told.clone();
         Newest::calling(move || {
             let thread = told.lock().unwrap().recv().unwrap();
-            for _ in 0..2 {
-                std::thread::sleep(std::time::Duration::from_millis(10));
-                // SAFETY: that thread is waiting for this fault.
-                unsafe { libc::pthread_kill(thread, libc::SIGQUIT) };
-            }
+            // SAFETY: that thread is waiting for this fault.
+            unsafe { libc::pthread_kill(thread, libc::SIGUSR1) };
         })
     };
-    // SAFETY: the handler does nothing.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        action.sa_sigaction = ignore as extern "C" fn(i32) as usize;
-        libc::sigaction(libc::SIGQUIT, &action, std::ptr::null_mut());
-    }
+    // SAFETY: the handler only sets a flag.
+    unsafe { libc::signal(libc::SIGUSR1, roomy as *const () as usize) };
     let manager = manager(mode.options(), with_policy(interrupting));
     let buffer = manager.alloc::<u64>(WORDS).unwrap();
     let raw = Raw::of(&buffer);
-    // SAFETY: both calls concern this thread alone.
-    let errno = on(&manager.stream().unwrap(), move || unsafe {
-        tell.send(libc::pthread_self()).unwrap();
-        libc::__errno_location().write_volatile(libc::ENOTTY);
+    assert!(on(&manager.stream().unwrap(), move || {
+        // SAFETY: the call has no argument.
+        tell.send(unsafe { libc::pthread_self() }).unwrap();
         raw.set(0, 1);
-        libc::__errno_location().read_volatile()
-    });
-    assert_eq!(errno, libc::ENOTTY);
+        HANDLED.get()
+    }));
 }
 
 fn a_policy_may_allocate_and_panic(mode: Mode) {

@@ -42,7 +42,7 @@ fn trial(name: String, test: impl FnOnce() + Send + 'static) -> Trial {
 }
 
 fn main() {
-    child::run_if_asked(&[crashes::CHILDREN, process::CHILDREN]);
+    child::run_if_asked(&[crashes::CHILDREN, process::CHILDREN].concat());
     let mut trials = Vec::new();
     for &(name, test) in [streams::TESTS, crashes::TESTS].concat().iter() {
         trials.push(trial(name.into(), test));
