@@ -2,7 +2,9 @@
 """Compiles the CUDA sources beside this file to kernels.ptx. It needs no GPU and no toolkit.
 
     pip install nvidia-cuda-nvrtc-cu12==12.1.105
-    python um-cli/kernels/build.py [--check]
+    python um-cli/kernels/build.py [--check] [SOURCE ...]
+
+Other sources are compiled to a kernels.ptx beside the first of them.
 
 A driver loads only PTX that is no newer than itself, so NVRTC must be older than the oldest driver
 that um supports (CUDA 12.2).
@@ -42,11 +44,9 @@ def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
     return text.value.decode()
 
 
-def compile_ptx() -> str:
+def compile_ptx(sources: list[Path]) -> str:
     nvrtc = load_nvrtc()
-    source = "".join(
-        f'#line 1 "{name}"\n{(HERE / name).read_text()}' for name in SOURCES
-    )
+    source = "".join(f'#line 1 "{path.name}"\n{path.read_text()}' for path in sources)
     program = ctypes.c_void_p()
     if nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None
@@ -65,10 +65,14 @@ def main() -> None:
     parser.add_argument(
         "--check", action="store_true", help="only check that it is up to date"
     )
-    target = HERE / "kernels.ptx"
-    if not parser.parse_args().check:
-        target.write_text(compile_ptx())
-    elif target.read_text() != compile_ptx():
+    parser.add_argument(
+        "sources", nargs="*", type=Path, default=[HERE / name for name in SOURCES]
+    )
+    args = parser.parse_args()
+    target = args.sources[0].with_name("kernels.ptx")
+    if not args.check:
+        target.write_text(compile_ptx(args.sources))
+    elif target.read_text() != compile_ptx(args.sources):
         sys.exit(f"{target} is out of date: run {sys.argv[0]}")
 
 

@@ -1,0 +1,28 @@
+//! The cases, a topic a file.
+
+mod advice;
+mod buffers;
+mod counts;
+mod devices;
+mod homes;
+mod interop;
+mod leases;
+mod limits;
+mod ordering;
+
+use crate::harness::Case;
+
+pub fn all() -> Vec<Case> {
+    [
+        advice::CASES,
+        buffers::CASES,
+        counts::CASES,
+        devices::CASES,
+        homes::CASES,
+        interop::CASES,
+        leases::CASES,
+        limits::CASES,
+        ordering::CASES,
+    ]
+    .concat()
+}
