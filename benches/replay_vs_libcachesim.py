@@ -73,7 +73,7 @@ def zipf(requests: int, pages: int) -> np.ndarray:
     random = np.random.default_rng(1)
     weights = np.cumsum(1.0 / np.arange(1, pages + 1))
     ranks = np.searchsorted(weights, random.random(requests) * weights[-1])
-    return random.permutation(pages)[ranks] + 1
+    return np.asarray(random.permutation(pages)[ranks] + 1)
 
 
 def timed(program: str, *arguments: object) -> Timing:

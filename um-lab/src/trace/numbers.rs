@@ -46,7 +46,9 @@ fn home(id: u64, seed: u64, slots: &[Slot]) -> usize {
         let product = u128::from(a) * u128::from(b);
         product as u64 ^ (product >> 64) as u64
     };
-    fold(fold(id ^ seed, 0x9e37_79b9_7f4a_7c15), 0xd6e8_feb8_6659_fd93) as usize & (slots.len() - 1)
+    let hash = fold(id ^ seed, 0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    // The high bits keep the slots' order when the table doubles, so growing writes in sequence.
+    (hash >> (u64::BITS - slots.len().trailing_zeros())) as usize
 }
 
 fn id_of(slot: &Slot) -> u64 {
@@ -81,16 +83,15 @@ impl Numbers {
             let small: &mut [u32] = bytemuck::cast_slice_mut(&mut self.small);
             let slots: &mut [Slot] = bytemuck::cast_slice_mut(&mut self.slots);
             let mut homes = [0; GROUP];
-            let mut fetched = 0;
-            for (at, &id) in homes.iter_mut().zip(ids) {
-                if id < SMALL_IDS {
-                    fetched ^= small[id as usize];
-                } else {
-                    *at = home(id, self.seed, slots);
-                    // A probe often goes on into the next slot.
-                    fetched ^= slots[*at][0] ^ slots[(*at + 1) & (slots.len() - 1)][2];
-                }
+            for (at, &id) in homes.iter_mut().zip(ids).filter(|(_, id)| **id >= SMALL_IDS) {
+                *at = home(id, self.seed, slots);
             }
+            // A loop of loads alone, so that as many as possible are in flight.
+            let fetch = |(&at, &id): (&usize, &u64)| match id {
+                ..SMALL_IDS => small[id as usize],
+                _ => slots[at][0] ^ slots[(at + 1) & (slots.len() - 1)][2],
+            };
+            let fetched = homes.iter().zip(ids).map(fetch).fold(0, |a, b| a ^ b);
             black_box(fetched);
             for ((&at, &id), word) in homes.iter().zip(ids).zip(words) {
                 let number =
