@@ -124,7 +124,11 @@ pub(super) fn pop(_: &mut Driver, out: Out<u64>) -> Outcome {
 }
 
 pub(super) fn set_current(d: &mut Driver, handle: u64) -> Outcome {
-    CURRENT.set(if handle == 0 { below() } else { d.context(handle).map(|_| handle)? });
+    // A released primary context is inactive, but its handle stays valid.
+    if handle != 0 && !(0..d.config.devices).any(|device| primary_handle(device) == handle) {
+        d.context(handle)?;
+    }
+    CURRENT.set(if handle == 0 { below() } else { handle });
     Ok(())
 }
 
