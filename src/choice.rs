@@ -64,9 +64,7 @@ impl Backend {
             }
             Self::Sim => Box::new(SimBackend::new(sim.devices(ordinals.len()))?),
             Self::Cuda => Box::new(um_cuda::CudaBackend::new(ordinals)?),
-            Self::CudaManaged => {
-                return Err(Error::new(ErrorKind::Unavailable, format!("{self} is not built yet")));
-            }
+            Self::CudaManaged => Box::new(um_cuda::ManagedBackend::new(ordinals)?),
         };
         Ok((opened, None))
     }

@@ -29,6 +29,7 @@ pub mod sim {
 /// Using leases and streams with cudarc.
 pub mod cuda {
     pub use um_cuda::{
-        CudaLease, CudaLeaseMut, IntoCuda, cudarc, cudarc_stream, warm_up, wrap_stream,
+        CudaLease, CudaLeaseMut, IntoCuda, RangeAttributes, cudarc, cudarc_stream,
+        range_attributes, warm_up, wrap_stream,
     };
 }

@@ -9,12 +9,13 @@ use cudarc::driver::{
 };
 use um_core::{Device, Error, ErrorKind, Lease, LeaseMut, Manager, Result, Stream};
 
-use crate::CudaBackend;
 use crate::context::Gpus;
 use crate::stream::UserStream;
+use crate::{CudaBackend, ManagedBackend};
 
 fn gpus_of(manager: &Manager) -> Option<&Gpus> {
-    manager.downcast_backend::<CudaBackend>().map(|backend| &backend.gpus)
+    let plain = manager.downcast_backend::<CudaBackend>().map(|backend| &backend.gpus);
+    plain.or_else(|| manager.downcast_backend::<ManagedBackend>().map(|backend| &backend.gpus))
 }
 
 /// Makes a cudarc stream usable for the manager's leases. It may be a default or per-thread stream,

@@ -45,6 +45,7 @@ impl Machine {
                 let unified = self.region(span)?.unified(span);
                 self.access.lock().revoke(unified)?;
             }
+            Step::Discard { .. } => {}
             Step::DestroyFrame(frame) => self.frames(frame).destroy(frame)?,
             Step::ReleaseHost(span) => self.decommit(span)?,
         }

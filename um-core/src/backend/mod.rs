@@ -171,6 +171,20 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(true)
     }
 
+    /// Drops the advice on a buffer that is being freed. It must not wait for the device.
+    fn forget_advice(&self, _buffer: Span) {}
+
+    /// Without [`Capabilities::concurrent`]: makes the bytes safe for the host to touch, whatever
+    /// kernels others launch, until [`end_view`](Self::end_view). The devices are idle.
+    fn begin_view(&self, _span: Span) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes one successful [`begin_view`](Self::begin_view).
+    fn end_view(&self, _span: Span) -> Result<()> {
+        Ok(())
+    }
+
     /// How many hints of its own the back end dropped because the platform lacks them.
     fn ignored_hints(&self) -> u64 {
         0

@@ -188,6 +188,12 @@ pub enum Step {
         /// Where.
         at: Location,
     },
+    /// Says that the content of whole pages is dead: they are zeroed before any other use. Only a
+    /// coherent back end gets it, since its driver would otherwise go on moving those bytes.
+    Discard {
+        /// The pages.
+        span: Span,
+    },
     /// Answers a fault in a window: opens the page's mapping there, and if it is writable, revokes
     /// the windows that show other memory. A copy or zeroing that may overtake a kernel must first
     /// revoke the page in every window.

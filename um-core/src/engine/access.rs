@@ -132,6 +132,13 @@ impl Engine {
                     self.zero_around(page, part);
                 }
                 self.make_valid(page, part, Location::Host);
+                // Reading coherent memory takes it from the devices, so a lease must fetch it again.
+                if self.settings.coherent
+                    && self.region_of(page).kind.has_host_pages()
+                    && !self.hints_of(page).read_mostly
+                {
+                    self.devices().for_each(|device| self.mark_absent(part, device.into()));
+                }
             }
             if access.writes() {
                 self.mark_written(span, Location::Host);

@@ -41,6 +41,7 @@ impl Engine {
         self.check_conflict(span, Access::Write)?;
         self.content.clear(span);
         self.hints.clear(span);
+        self.declare_dead(span);
         let mut ready_at = 0;
         for page in self.touched(span) {
             self.conceal(page);
@@ -57,6 +58,21 @@ impl Engine {
             ready_at = ready_at.max(self.table[page].ready_at);
         }
         Ok(ready_at)
+    }
+
+    /// Tells a driver that pages by itself which pages on its devices it need not keep.
+    fn declare_dead(&mut self, cleared: Span) {
+        if !self.settings.coherent {
+            return;
+        }
+        for page in self.touched(cleared) {
+            let span = self.page_span(page);
+            let resident = self.devices().any(|device| self.slot(page, device).state.is_resident());
+            if resident && span.clip(cleared) == span && self.region_of(page).kind.has_host_pages()
+            {
+                self.issue(page, Step::Discard { span });
+            }
+        }
     }
 
     fn release_host_page(&mut self, page: Page) {
@@ -77,6 +93,7 @@ impl Engine {
     pub(super) fn discard(&mut self, span: Span) -> Result<u64> {
         self.check_use(span, Access::Write)?;
         self.content.clear(span);
+        self.declare_dead(span);
         for page in self.touched(span) {
             self.conceal(page);
             let bytes = self.page_bytes(page);

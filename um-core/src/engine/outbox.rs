@@ -40,7 +40,9 @@ fn merge(last: &mut Step, next: &Step) -> bool {
             (span, more, None)
         }
         (Zero { span, at }, Zero { span: more, at: a }) if at == a => (span, more, None),
-        (Conceal { span }, Conceal { span: more }) => (span, more, None),
+        (Conceal { span }, Conceal { span: more }) | (Discard { span }, Discard { span: more }) => {
+            (span, more, None)
+        }
         (Map { device, span, backing }, Map { device: d, span: more, backing: b })
         | (Unmap { device, span, backing }, Unmap { device: d, span: more, backing: b })
             if device == d =>

@@ -94,7 +94,9 @@ impl Shared {
         state.hazards.collect(span, access.writes(), None, &mut fences);
         let mut ready = self.unlocked(&mut state, || wait_for(&fences));
         if ready.is_ok() && !self.abilities.concurrent {
-            ready = self.quiesce(&mut state);
+            ready = self
+                .quiesce(&mut state)
+                .and_then(|()| self.unlocked(&mut state, || self.backend.begin_view(span)));
         }
         self.unless_failed(&mut state, ticket, ready)
     }
@@ -102,6 +104,10 @@ impl Shared {
     /// Ends a view. The bytes of an always-mapped buffer are back on the device when it returns.
     pub fn close_view(&self, ticket: u64, span: Span) -> Result<()> {
         self.backend.check_process()?;
+        if !self.abilities.concurrent {
+            // After an error the view stays open, which keeps leases off memory that is the host's.
+            self.backend.end_view(span)?;
+        }
         let mut state = self.state.lock();
         let ready_at = self.apply(&mut state, &Input::Close(ticket))?;
         if state.is_always_mapped(span) {

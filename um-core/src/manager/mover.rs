@@ -179,6 +179,7 @@ impl State {
             Step::Unmap { span, .. }
             | Step::Copy { span, .. }
             | Step::Zero { span, .. }
+            | Step::Discard { span }
             | Step::ReleaseHost(span) => self.hazards.all(*span),
             Step::Regrant { .. } | Step::Expose { .. } | Step::Conceal { .. } => Fences::new(),
         }
@@ -190,7 +191,7 @@ impl State {
                 frame_ids(backing).flatten().for_each(|id| drop(self.queue.frames.remove(&id)));
             }
             Step::DestroyFrame(frame) => drop(self.queue.frames.remove(&frame.id)),
-            Step::Copy { span, .. } | Step::Zero { span, .. } => {
+            Step::Copy { span, .. } | Step::Zero { span, .. } | Step::Discard { span } => {
                 if let Some(fence) = &fence {
                     self.hazards.stepped(span, fence, after);
                 }

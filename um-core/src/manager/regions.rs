@@ -148,6 +148,7 @@ impl Shared {
         }
         let vacant = state.regions.heap(region.kind).vacancy(span);
         let ready_at = self.apply(state, &Input::Free { span, vacant })?;
+        self.backend.forget_advice(span);
         if state.exposed {
             state.concealed_at = state.concealed_at.max(ready_at);
         }

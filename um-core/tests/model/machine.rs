@@ -116,6 +116,7 @@ impl Machine {
                     *self.byte(at, address) = 0;
                 }
             }
+            Step::Discard { .. } => unreachable!("this machine is not coherent"),
             Step::Regrant { device, span, .. } => assert!(self.is_mapped(device, span.start)),
             Step::Expose { span, backing, to, writable } => {
                 self.exposed.insert(pages(span).start, (backing, to, writable));

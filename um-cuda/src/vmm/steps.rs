@@ -41,7 +41,8 @@ impl CudaBackend {
                 self.zero(span, at, after)
             }
             Step::DestroyFrame(frame) => self.destroy_frame(frame, after).map(|()| None),
-            Step::Regrant { .. }
+            Step::Discard { .. }
+            | Step::Regrant { .. }
             | Step::Expose { .. }
             | Step::Conceal { .. }
             | Step::ReleaseHost(_) => Err(Error::new(
