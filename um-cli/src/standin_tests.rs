@@ -70,7 +70,7 @@ fn driver(settings: &str) -> um_standin::Session {
     session
 }
 
-const BACKENDS: [&str; 1] = ["cuda"];
+const BACKENDS: [&str; 2] = ["cuda", "cuda-managed"];
 
 fn um(line: &str) -> um::Result<Value> {
     let json = match Cli::try_parse_from(line.split(' ')).unwrap().command {
