@@ -2,6 +2,7 @@
 
 mod cases;
 mod harness;
+mod torture;
 
 use libtest_mimic::{Arguments, Trial};
 

@@ -23,6 +23,7 @@ pub fn all() -> Vec<Case> {
         leases::CASES,
         limits::CASES,
         ordering::CASES,
+        crate::torture::CASES,
     ]
     .concat()
 }

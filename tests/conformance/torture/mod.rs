@@ -1,0 +1,156 @@
+//! The torture test: threads use one manager at random, and every byte read is checked against a
+//! shadow copy.
+//!
+//! It runs in rounds. A round's seed fixes its settings and each thread's choices, and the next
+//! round has the next seed. `docs/testing.md` lists the variables that make a run longer.
+
+mod shadow;
+mod worker;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use um::{Builder, Device, Manager};
+
+use self::shadow::Pool;
+use self::worker::Worker;
+use crate::harness::*;
+
+cases! {
+    random_use_loses_no_byte: ANY,
+}
+
+const ROUND_OPERATIONS: u64 = 2400;
+
+/// What a round's threads share.
+struct Round<'a> {
+    rig: &'a Rig,
+    manager: Manager,
+    pool: Pool,
+    /// Each device's budget in bytes. Held while one is changed or checked.
+    budgets: Mutex<Vec<u64>>,
+    /// The page size in items.
+    page: usize,
+    /// Whether the pinned limit is low enough for leases to reach it.
+    little_pinned: bool,
+    ended: AtomicBool,
+}
+
+const MOST_FRAMES: usize = 40;
+
+fn variable(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.replace('_', "").parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
+fn random_use_loses_no_byte(rig: &Rig) -> Outcome {
+    let seconds = variable("UM_TORTURE_SECONDS").map(Duration::from_secs);
+    let operations = variable("UM_TORTURE_OPERATIONS");
+    let long = seconds.is_some() || operations.is_some();
+    let rounds = match (operations, seconds) {
+        (Some(operations), _) => operations.div_ceil(ROUND_OPERATIONS),
+        (None, Some(_)) => u64::MAX,
+        (None, None) => 2,
+    };
+    let (first, start) = (variable("UM_TORTURE_SEED").unwrap_or(1), Instant::now());
+    let (name, mut done, mut evictions) = (rig.target.name, 0, 0);
+    while done < rounds && seconds.is_none_or(|limit| start.elapsed() < limit) {
+        let seed = first.wrapping_add(done);
+        let label = format!("the torture test on {name}, with UM_TORTURE_SEED={seed}");
+        rig.label.lock().clone_from(&label);
+        if long && done % 500 == 0 {
+            eprintln!("{label}");
+        }
+        let outcome = std::thread::scope(|scope| scope.spawn(|| round(rig, seed)).join());
+        let outcome = outcome.unwrap_or_else(|_| Err(Unexpected("see the panic above".into())));
+        evictions += outcome.map_err(|Unexpected(why)| Unexpected(format!("{label}: {why}")))?;
+        done += 1;
+    }
+    assert!(evictions > 0, "nothing was paged");
+    if long {
+        let (operations, time) = (done * ROUND_OPERATIONS, start.elapsed());
+        eprintln!("{name}: {operations} operations and {evictions} evictions in {time:.0?}");
+    }
+    Ok(())
+}
+
+fn least_frames(rig: &Rig) -> usize {
+    if rig.has(needs::CUDA) { 2 } else { FRAMES }
+}
+
+fn advisers(builder: Builder, random: &mut Random) -> Builder {
+    let (seed, panics) = (random.next(), *random.pick(&[0, 5, 300]));
+    let builder = match random.below(3) {
+        0 => builder.custom_policy("hostile", move || Hostile::new(seed, panics)),
+        1 => builder.policy("auto"),
+        _ => builder.policy(random.pick(&um::policy::names().collect::<Vec<_>>())),
+    };
+    match random.below(3) {
+        0 => builder.custom_prefetch("hostile", move || Hostile::new(!seed, panics)),
+        _ => builder.prefetch(random.pick(&um::prefetch::names().collect::<Vec<_>>())),
+    }
+}
+
+/// Returns how many pages were evicted.
+fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
+    let random = &mut Random(seed);
+    // The engine zeroes and pads in units of 64 KiB, so some pages must be larger than that.
+    let page_bytes = if random.one_in(40) { rig.page_bytes.max(128 << 10) } else { rig.page_bytes };
+    let budget = (least_frames(rig) + random.below(16)) as u64 * page_bytes;
+    let devices = if !rig.target.is_real() && random.one_in(3) { 2 } else { 1 };
+    let little_pinned = random.one_in(2);
+    rig.allow(MOST_FRAMES as u64 * page_bytes);
+    let builder = (rig.builder(0).page_size(page_bytes).budget(budget).devices(0..devices))
+        .pinned_limit(if little_pinned { 16 } else { 4096 } * page_bytes)
+        .depth(random.below(6))
+        .seed(seed)
+        .synchronous(random.one_in(20));
+    let round = Round {
+        rig,
+        manager: advisers(builder, random).build()?,
+        pool: Pool::new(6 + random.below(10)),
+        budgets: Mutex::new(vec![budget; devices]),
+        page: page_bytes as usize / size_of::<u64>(),
+        little_pinned,
+        ended: AtomicBool::new(false),
+    };
+    // With one thread, a failure repeats exactly.
+    let threads = if rig.has(needs::CONCURRENT) { *random.pick(&[1, 2, 3, 4, 8]) } else { 1 };
+    std::thread::scope(|scope| {
+        let spawn = |_| {
+            let (round, seed) = (&round, random.next());
+            scope.spawn(move || Worker::new(round, seed)?.work(ROUND_OPERATIONS / threads))
+        };
+        let workers: Vec<_> = (0..threads).map(spawn).collect();
+        let join = |worker: std::thread::ScopedJoinHandle<'_, Outcome>| {
+            let outcome = worker.join().unwrap_or_else(|_| Err(Unexpected("a thread panicked".into())));
+            round.ended.fetch_or(outcome.is_err(), Relaxed);
+            outcome
+        };
+        workers.into_iter().map(join).fold(Ok(()), Outcome::and)
+    })?;
+
+    round.pool.check_and_free();
+    round.check_budgets();
+    let stats = round.manager.stats();
+    assert_eq!((stats.resident_bytes, stats.pinned_bytes), (0, 0), "memory outlives its buffers");
+    assert!(stats.policy_errors == 0 || [round.manager.policy(), round.manager.prefetcher()].contains(&"hostile"));
+    drop(round);
+    rig.assert_clean();
+    Ok(stats.evictions)
+}
+
+impl Round<'_> {
+    fn check_budgets(&self) {
+        let budgets = self.budgets.lock();
+        assert!(self.manager.stats().resident_bytes <= budgets.iter().sum());
+        for (device, budget) in budgets.iter().enumerate() {
+            assert_eq!(self.manager.budget(Device(device)).unwrap(), *budget);
+            if self.rig.has(needs::STAND_IN) {
+                let held = self.rig.driver().device_memory(device).current;
+                assert!(held <= *budget, "device {device} holds {held} bytes of {budget}");
+            }
+        }
+    }
+}

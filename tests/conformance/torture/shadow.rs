@@ -1,0 +1,92 @@
+//! Buffers with their shadow copies, and the claims that keep threads from racing on an item.
+//!
+//! Claims go by item, so threads do meet on one page, and readers on one item.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use um::{Device, SharedBuffer};
+
+use crate::harness::{Random, assert_holds};
+
+pub struct Shadowed {
+    pub buffer: SharedBuffer<u64>,
+    /// The device, if it is always mapped.
+    pub only_on: Option<Device>,
+    items: Mutex<Vec<u64>>,
+    /// Each range, and whether it is written.
+    claims: Mutex<Vec<(Range<usize>, bool)>>,
+}
+
+/// The right to use a range. It keeps the buffer alive.
+pub struct Claim {
+    pub of: Arc<Shadowed>,
+    pub range: Range<usize>,
+}
+
+impl Shadowed {
+    pub fn new(buffer: SharedBuffer<u64>, items: Vec<u64>, only_on: Option<Device>) -> Arc<Self> {
+        Arc::new(Self { buffer, only_on, items: Mutex::new(items), claims: Mutex::default() })
+    }
+
+    pub fn claim(self: Arc<Self>, range: Range<usize>, write: bool) -> Option<Claim> {
+        if range.end > self.buffer.len() || write && self.buffer.is_read_only() {
+            return None;
+        }
+        let mut claims = self.claims.lock();
+        let clash = |(other, written): &(Range<usize>, bool)| {
+            (write || *written) && other.start < range.end && range.start < other.end
+        };
+        if claims.iter().any(clash) {
+            return None;
+        }
+        claims.push((range.clone(), write));
+        drop(claims);
+        Some(Claim { of: self, range })
+    }
+}
+
+impl Claim {
+    pub fn shadow(&self) -> MappedMutexGuard<'_, [u64]> {
+        MutexGuard::map(self.of.items.lock(), |items| &mut items[self.range.clone()])
+    }
+
+    pub fn part(&self) -> SharedBuffer<u64> {
+        self.of.buffer.part(self.range.clone()).unwrap()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut claims = self.of.claims.lock();
+        if let Some(own) = claims.iter().position(|(range, _)| *range == self.range) {
+            claims.swap_remove(own);
+        }
+    }
+}
+
+/// The buffers of a round. One that is replaced is freed by its last user.
+pub struct Pool(Vec<Mutex<Option<Arc<Shadowed>>>>);
+
+impl Pool {
+    pub fn new(slots: usize) -> Self {
+        Self((0..slots).map(|_| Mutex::default()).collect())
+    }
+
+    pub fn pick(&self, random: &mut Random) -> Option<Arc<Shadowed>> {
+        random.pick(&self.0).lock().clone()
+    }
+
+    pub fn put(&self, new: Arc<Shadowed>, random: &mut Random) {
+        let empty = self.0.iter().find(|slot| slot.lock().is_none());
+        let old = empty.unwrap_or_else(|| random.pick(&self.0)).lock().replace(new);
+        drop(old);
+    }
+
+    pub fn check_and_free(&self) {
+        for held in self.0.iter().filter_map(|slot| slot.lock().take()) {
+            assert_holds(&held.buffer, &held.items.lock());
+        }
+    }
+}
