@@ -103,8 +103,9 @@ impl Drop for Context {
 /// One of a manager's devices.
 pub(crate) struct Gpu {
     pub ordinal: usize,
-    pub context: Arc<Context>,
+    /// Dropped first: only `context` releases it without changing the thread's current one.
     pub safe: Arc<CudaContext>,
+    pub context: Arc<Context>,
 }
 
 impl Gpu {

@@ -57,6 +57,7 @@ fn the_per_thread_stream_works_from_several_threads(rig: &Rig) -> Outcome {
 fn the_users_own_context_works_and_stays_current(rig: &Rig) -> Outcome {
     let context = CudaContext::new_non_primary(0, 0)?;
     let own = context.new_stream()?;
+    drop(rig.builder(FRAMES).build()?);
     let manager = rig.builder(FRAMES).build()?;
     assert_eq!(result::ctx::get_current()?, Some(context.cu_ctx()));
     write_then_view(rig, &manager, &wrap_stream(&manager, &own)?)?;
