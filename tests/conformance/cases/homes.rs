@@ -11,7 +11,7 @@ cases! {
     a_file_is_read_at_any_offset_with_no_second_copy: ANY,
     a_file_within_the_pinned_limit_is_registered: REGISTERS,
     a_file_is_read_only: ANY,
-    a_file_past_4_gib_is_read: ANY,
+    a_file_past_4_gib_is_read: CONCURRENT,
     an_oversize_file_lease_is_staged_up_to_the_limit: IN_PLACE | EXACT,
     a_file_that_changes_or_shrinks_gives_an_error: ANY,
     adopted_memory_is_paged_and_given_back: ANY,

@@ -83,9 +83,6 @@ impl Target {
     }
 
     pub fn can_run(&self, needs: u32) -> bool {
-        if self.backend == Backend::CudaManaged {
-            return false;
-        } // It is not built yet.
         let one_card = || um::cuda::cudarc::driver::CudaContext::device_count().unwrap_or(0) < 2;
         self.is_real() == on_real_card()
             && !(self.is_real() && needs & TWO_DEVICES != 0 && one_card())

@@ -84,11 +84,11 @@ fn advisers(builder: Builder, random: &mut Random) -> Builder {
     let builder = match random.below(3) {
         0 => builder.custom_policy("hostile", move || Hostile::new(seed, panics)),
         1 => builder.policy("auto"),
-        _ => builder.policy(random.pick(&um::policy::names().collect::<Vec<_>>())),
+        _ => builder.policy(random.pick::<&str>(&um::policy::names().collect::<Vec<_>>())),
     };
     match random.below(3) {
         0 => builder.custom_prefetch("hostile", move || Hostile::new(!seed, panics)),
-        _ => builder.prefetch(random.pick(&um::prefetch::names().collect::<Vec<_>>())),
+        _ => builder.prefetch(random.pick::<&str>(&um::prefetch::names().collect::<Vec<_>>())),
     }
 }
 
@@ -124,7 +124,8 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
         };
         let workers: Vec<_> = (0..threads).map(spawn).collect();
         let join = |worker: std::thread::ScopedJoinHandle<'_, Outcome>| {
-            let outcome = worker.join().unwrap_or_else(|_| Err(Unexpected("a thread panicked".into())));
+            let outcome =
+                worker.join().unwrap_or_else(|_| Err(Unexpected("a thread panicked".into())));
             round.ended.fetch_or(outcome.is_err(), Relaxed);
             outcome
         };
@@ -135,7 +136,10 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
     round.check_budgets();
     let stats = round.manager.stats();
     assert_eq!((stats.resident_bytes, stats.pinned_bytes), (0, 0), "memory outlives its buffers");
-    assert!(stats.policy_errors == 0 || [round.manager.policy(), round.manager.prefetcher()].contains(&"hostile"));
+    assert!(
+        stats.policy_errors == 0
+            || [round.manager.policy(), round.manager.prefetcher()].contains(&"hostile")
+    );
     drop(round);
     rig.assert_clean();
     Ok(stats.evictions)

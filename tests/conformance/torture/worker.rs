@@ -49,7 +49,8 @@ impl<'a> Worker<'a> {
 
     /// Tries one operation. It counts only if it reached the manager.
     fn operate(&mut self) -> Outcome {
-        let Some(held) = self.round.pool.pick(&mut self.random).filter(|_| !self.random.one_in(60)) else {
+        let Some(held) = self.round.pool.pick(&mut self.random).filter(|_| !self.random.one_in(60))
+        else {
             self.count();
             return self.allocate();
         };
@@ -85,7 +86,11 @@ impl<'a> Worker<'a> {
     /// Now and then, runs other operations while the caller has a view or a lease open.
     fn meanwhile(&mut self) -> Outcome {
         self.depth += 1;
-        while self.round.rig.has(needs::CONCURRENT) && self.depth < 4 && self.left > 0 && self.random.one_in(5) {
+        while self.round.rig.has(needs::CONCURRENT)
+            && self.depth < 4
+            && self.left > 0
+            && self.random.one_in(5)
+        {
             self.operate()?;
         }
         self.depth -= 1;
@@ -140,7 +145,8 @@ impl<'a> Worker<'a> {
         let len = if kind == 0 { len.min(3 * page) } else { len };
         let items = if kind < 4 { vec![0; len] } else { pattern(len, salt) };
         let made = match kind {
-            0..4 => only_on.map_or_else(|| manager.alloc(len), |on| manager.alloc_always_mapped(len, on)),
+            0..4 => only_on
+                .map_or_else(|| manager.alloc(len), |on| manager.alloc_always_mapped(len, on)),
             4 => manager.adopt(items.clone()).map_err(|(error, _)| error),
             5 => {
                 let offset = self.random.below(5000);
@@ -149,7 +155,9 @@ impl<'a> Worker<'a> {
             _ => manager.alloc_from_slice(&items),
         };
         if let Some(buffer) = self.unless_refused(made)? {
-            self.round.pool.put(Shadowed::new(buffer.into_shared(), items, only_on), &mut self.random);
+            self.round
+                .pool
+                .put(Shadowed::new(buffer.into_shared(), items, only_on), &mut self.random);
         }
         Ok(())
     }
@@ -199,7 +207,7 @@ impl<'a> Worker<'a> {
         if self.expected_sums.len() == SUMS {
             if self.depth > 0 {
                 // One of the sums may be under an open lease.
-return Ok(claim.part().prefetch(.., Location::Host)?);
+                return self.disturb();
             }
             self.check_sums();
         }
