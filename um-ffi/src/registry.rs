@@ -18,7 +18,6 @@ pub struct BufferHandle {}
 /// Who allocated a buffer, and so who may free it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Owner {
-    #[expect(dead_code)]
     Program,
     Framework,
 }

@@ -1,0 +1,3 @@
+//! Links the C interface as `libum.so` and `libum.a`.
+
+use um_ffi as _;
