@@ -8,6 +8,7 @@ mod driver;
 mod home;
 mod interop;
 mod managed;
+mod profile;
 mod ring;
 mod stream;
 mod vmm;

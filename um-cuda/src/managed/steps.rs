@@ -14,6 +14,7 @@ use super::calls::Place;
 use super::region::{Region, Told, merged};
 use crate::driver::cu;
 use crate::home::zero_host;
+use crate::profile::Profiled;
 
 type Started = Result<Option<Fence>>;
 
@@ -23,11 +24,11 @@ impl ManagedBackend {
             Step::Map { device, span, ref backing } => self.map(device, span, backing, after),
             Step::Unmap { device, span, .. } => self.unmap(device, span, after),
             Step::Copy { span, from, to } => {
-                let _range = nvtx::range!("um copy to {to}");
+                let _range = Profiled::new(format_args!("um copy to {to}"));
                 self.copy(&*self.region(span)?, span, from, to, after)
             }
             Step::Zero { span, at } => {
-                let _range = nvtx::range!("um zero");
+                let _range = Profiled::new(format_args!("um zero"));
                 self.zero(&*self.region(span)?, span, at, after)
             }
             Step::Discard { span } => self.discard(&*self.region(span)?, Device(0), span, after),

@@ -7,6 +7,7 @@ use um_core::{Device, Error, ErrorKind, Location, Result};
 use super::{CudaBackend, HostSide, Region};
 use crate::driver::cu;
 use crate::home::zero_host;
+use crate::profile::Profiled;
 
 impl Region {
     pub(super) fn window(&self, device: Device, span: Span) -> u64 {
@@ -18,7 +19,7 @@ impl CudaBackend {
     pub(super) fn run(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>> {
         match *step {
             Step::Map { device, span, ref backing } => {
-                let _range = nvtx::range!("um map");
+                let _range = Profiled::new(format_args!("um map"));
                 self.map(device, span, backing, after).map(|()| None)
             }
             Step::Unmap { device, span, .. } => {
@@ -33,11 +34,11 @@ impl CudaBackend {
                 Ok(None)
             }
             Step::Copy { span, from, to } => {
-                let _range = nvtx::range!("um copy to {to}");
+                let _range = Profiled::new(format_args!("um copy to {to}"));
                 self.copy(span, from, to, after)
             }
             Step::Zero { span, at } => {
-                let _range = nvtx::range!("um zero");
+                let _range = Profiled::new(format_args!("um zero"));
                 self.zero(span, at, after)
             }
             Step::DestroyFrame(frame) => self.destroy_frame(frame, after).map(|()| None),
