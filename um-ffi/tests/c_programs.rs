@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-const BACKENDS: [&str; 2] = ["sim", "cuda"];
+const BACKENDS: [&str; 3] = ["sim", "cuda", "cuda-managed"];
 
 fn in_package(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
