@@ -28,6 +28,10 @@ pub mod sim {
 
 /// Using leases and streams with cudarc.
 pub mod cuda {
+    #[cfg(doctest)]
+    #[doc = include_str!("../docs/porting.md")]
+    struct Porting;
+
     pub use um_cuda::{
         CudaLease, CudaLeaseMut, IntoCuda, RangeAttributes, cudarc, cudarc_stream,
         range_attributes, warm_up, wrap_stream,
