@@ -2,6 +2,7 @@
 
 mod bench;
 mod device;
+mod doctor;
 mod generate;
 mod kernel;
 mod output;
@@ -28,6 +29,7 @@ enum Command {
     Run(run::Args),
     Replay(replay::Args),
     Bench(bench::Args),
+    Doctor(doctor::Args),
 }
 
 fn run(command: Command) -> um::Result<()> {
@@ -35,6 +37,7 @@ fn run(command: Command) -> um::Result<()> {
         Command::Run(args) => run::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 use um_standin::{Fault, Launch};
 
 use crate::kernel::{self, Assign, Distances, Gather, Kernel, Matmul, Rows, Select, Sweep, Update};
-use crate::{Cli, Command, bench, run};
+use crate::{Cli, Command, bench, doctor, run};
 
 /// A field that holds an address, the bytes there, and whether the kernel writes them.
 type Use<'a> = (&'a mut u64, u64, bool);
@@ -145,4 +145,44 @@ fn benchmarks_run_beside_their_baselines() {
         }
         driver.assert_clean();
     }
+}
+
+#[test]
+fn the_doctor_measures_the_link_without_managed_memory() {
+    let driver = driver("memory=8MiB");
+    let report = doctor::Report::gather();
+    let link = report.link.unwrap_or_else(|| panic!("{:?}", report.link_error));
+    assert!(link.to_device > 0.0 && link.to_host > 0.0 && link.both_ways > 0.0);
+    assert!(report.text().contains("GB/s"));
+    assert_eq!(driver.calls_of("cuMemAllocManaged"), []);
+    driver.assert_clean();
+}
+
+#[test]
+fn the_self_test_passes_and_skips_only_what_the_platform_lacks() {
+    for (backend, settings, skipped) in [
+        ("cuda", "", &["raw pointers"][..]),
+        ("cuda", "host_handles=0", &["oversize lease", "raw pointers"]),
+        ("cuda-managed", "", &[]),
+        ("cuda-managed", "version=12020,concurrent=0", &[]),
+    ] {
+        let driver = driver(settings);
+        let checked = serde_json::to_value(doctor::check::run(backend.parse().unwrap())).unwrap();
+        let checks = checked["checks"].as_array().unwrap().iter();
+        let others: Vec<_> = checks
+            .filter(|check| check["outcome"] != "passed")
+            .map(|check| check["name"].as_str().unwrap())
+            .collect();
+        assert!(checked["passed"] == true && others == skipped, "{checked}");
+        assert_eq!(driver.calls_of("cuMemAllocManaged").is_empty(), backend == "cuda");
+        driver.assert_clean();
+    }
+}
+
+#[test]
+fn the_self_test_notices_a_kernel_that_does_nothing() {
+    let _driver = driver("");
+    um_standin::register_kernel(Sweep::NAME, &[size_of::<Sweep>()], |_| Ok(()));
+    let checked = doctor::check::run(um::Backend::Cuda);
+    assert!(checked.first_failure().unwrap().contains("wrong result"));
 }

@@ -17,6 +17,7 @@ use std::time::Instant;
 use cases::{CASES, Case, Kind};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
+pub use link::Link;
 use report::{Figures, Report, Row};
 use rig::Rig;
 use um::{Error, ErrorKind, Manager, Result, format_size};
@@ -76,6 +77,12 @@ fn default_budget(probe: &Manager) -> Result<u64> {
         (probe.budget(um::Device(0))? / 5).min(8 << 30)
     };
     Ok(1 << wanted.min(probe.host_limit() / 10).max(BUDGET_STEP).ilog2())
+}
+
+/// The rates of the link of a manager's first device, measured over `bytes`.
+pub fn measure_link(manager: &Manager, bytes: usize) -> Result<Link> {
+    let device = Device::new(manager)?;
+    Link::measure(&device, &mut host::HostData::new(&device, bytes)?, bytes)
 }
 
 /// Runs the cases, and gives `show` the table as it grows.
