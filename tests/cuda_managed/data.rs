@@ -107,3 +107,71 @@ fn a_lost_context_is_reported_on_every_call() {
     assert_eq!(buffer.lease(.., &stream).unwrap_err().kind(), ErrorKind::DeviceLost);
     assert_eq!(buffer.to_vec().unwrap_err().kind(), ErrorKind::DeviceLost);
 }
+
+#[test]
+fn random_uses_agree_with_a_plain_copy() {
+    for (seed, settings) in (1u64..).zip(["", "peer=0,version=12020", "concurrent=0"]) {
+        let driver = driver(settings);
+        {
+            let manager = builder(4)
+                .devices([0, 1])
+                .policy("auto")
+                .prefetch("auto")
+                .depth(1)
+                .build()
+                .unwrap();
+            let streams = [0, 0, 1].map(|n| manager.stream_on(Device(n)).unwrap());
+            let fresh = |len| (manager.alloc::<u8>(len).unwrap(), vec![0u8; len]);
+            let adopted = manager.adopt(vec![0u8; 3 * PAGE]).map_err(|(why, _)| why).unwrap();
+            let mut all =
+                [fresh(900), fresh(PAGE + 5), fresh(6 * PAGE), (adopted, vec![0; 3 * PAGE])];
+            let mut state = seed;
+            let mut below = |limit: usize| {
+                state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+                (state >> 33) as usize % limit
+            };
+            for turn in 0..600 {
+                let (which, stream) = (below(4), &streams[below(3)]);
+                let (buffer, plain) = &mut all[which];
+                let start = below(plain.len());
+                let range = start..start + below(plain.len() - start + 1);
+                // Kernels are slow without optimisation, so they touch only the start of a lease.
+                let head = start..range.end.min(start + 500);
+                let bump = |bytes: &mut [u8]| bytes.iter_mut().for_each(|b| *b = b.wrapping_add(1));
+                match below(10) {
+                    0 | 1 => {
+                        increment(
+                            stream,
+                            buffer.lease_mut(range, stream).unwrap().as_mut_ptr(),
+                            head.len(),
+                        );
+                        bump(&mut plain[head]);
+                    }
+                    2 => {
+                        buffer.lease_overwrite(range.clone(), stream).unwrap();
+                        plain[range].fill(0);
+                    }
+                    3 => [&mut *buffer.write(range.clone()).unwrap(), &mut plain[range]]
+                        .into_iter()
+                        .for_each(|bytes| bytes.fill(turn as u8)),
+                    4 => buffer.prefetch(range, stream.device()).unwrap(),
+                    5 => buffer.evict(range).unwrap(),
+                    6 if which < 3 => {
+                        buffer.discard(range.clone()).unwrap();
+                        plain[range].fill(0);
+                    }
+                    7 if which < 3 => {
+                        let raw = buffer.unified_ptr().unwrap().wrapping_add(start);
+                        manager.synchronize().unwrap();
+                        increment(stream, raw, head.len());
+                        stream.synchronize().unwrap();
+                        bump(&mut plain[head]);
+                    }
+                    8 if which < 3 => all[which] = fresh(plain.len()),
+                    _ => assert!(*buffer.read(..).unwrap() == **plain, "seed {seed}, turn {turn}"),
+                }
+            }
+        }
+        driver.assert_clean();
+    }
+}
