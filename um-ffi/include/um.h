@@ -229,7 +229,7 @@ um_status um_map_file(struct um_manager *manager,
                       struct um_buffer **buffer);
 
 // Ends the handle. The memory is freed after the buffer's open views and leases, and the kernels
-// queued under them, have ended.
+// queued under them, have ended. If kernels could use it with no lease, this waits for the device.
 um_status um_free(struct um_buffer *buffer);
 
 // The size that a buffer was made with.

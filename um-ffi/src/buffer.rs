@@ -68,7 +68,7 @@ pub unsafe extern "C" fn um_map_file(
 }
 
 /// Ends the handle. The memory is freed after the buffer's open views and leases, and the kernels
-/// queued under them, have ended.
+/// queued under them, have ended. If kernels could use it with no lease, this waits for the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn um_free(buffer: *mut BufferHandle) -> Status {
     guarded(|| registry::free(buffer, Owner::Program))
