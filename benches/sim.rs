@@ -20,7 +20,8 @@ fn main() -> Result<()> {
     let keys = SimOptions::default().uses_protection_keys();
     println!("protection keys: {}", if keys { "yes" } else { "no" });
     let chosen: Vec<String> = std::env::args().skip(1).filter(|a| !a.starts_with('-')).collect();
-    let parts: [(_, fn() -> Result<()>); 4] = [
+    type Part = fn() -> Result<()>;
+    let parts: [(_, Part); 4] = [
         ("fault", fault_costs),
         ("sweep", || sweeps(2 << 20)),
         ("small-pages", || sweeps(256 << 10)),
