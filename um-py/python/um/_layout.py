@@ -1,0 +1,71 @@
+"""How an array's items lie in its bytes, and how NumPy and DLPack describe that."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ._errors import InvalidInputError
+from ._numbers import count
+
+Shape = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
+
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_DLPACK_BFLOAT = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rows in C order, each after `prefix` bytes that are not data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    # NumPy has no bfloat16, so the host sees its bits as uint16.
+    bfloat16: bool = False
+    prefix: int = 0
+
+    @staticmethod
+    def of(shape: Shape, dtype: DTypeLike, prefix: int = 0) -> "Layout":
+        lengths = shape if isinstance(shape, tuple | list) else (shape,)
+        bfloat16 = str(dtype) == "bfloat16"
+        kind = np.dtype("uint16" if bfloat16 else dtype)
+        if kind.kind not in _DLPACK_CODES or not kind.isnative or kind.char in "gG":
+            raise InvalidInputError(
+                f"a device cannot use items of {kind}; "
+                "choose a bool, integer, float or complex type in this machine's byte order"
+            )
+        layout = Layout(tuple(count(n, "a length") for n in lengths), kind, bfloat16, prefix)
+        count(layout.nbytes, f"the size of shape {layout.shape}")
+        return layout
+
+    @property
+    def row_bytes(self) -> int:
+        return self.prefix + math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:1]) * self.row_bytes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        inner = (math.prod(self.shape[axis + 1 :]) for axis in range(1, len(self.shape)))
+        return (self.row_bytes, *(n * self.dtype.itemsize for n in inner))[: len(self.shape)]
+
+    def interface(self, address: int, read_only: bool) -> dict[str, Any]:
+        """The fields that `__array_interface__` and `__cuda_array_interface__` share."""
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "strides": self.strides if self.prefix else None,
+            "data": (address + self.prefix, read_only),
+        }
+
+    def dlpack(self, device: tuple[int, int]) -> tuple[Any, ...]:
+        """What `_core.Lease.dlpack` takes."""
+        item = self.dtype.itemsize
+        code = _DLPACK_BFLOAT if self.bfloat16 else _DLPACK_CODES[self.dtype.kind]
+        strides = [stride // item for stride in self.strides]
+        return device, (code, 8 * item), self.prefix, list(self.shape), strides

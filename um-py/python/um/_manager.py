@@ -1,0 +1,168 @@
+"""The manager."""
+
+import weakref
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import _core
+from ._array import Array
+from ._errors import InvalidInputError
+from ._layout import Layout, Shape
+from ._numbers import Size, count, optional_count, optional_size, size
+from ._stats import Stats
+from ._view import host_array
+
+Path = str | PathLike[str]
+
+_DATASET_TYPES = {"u8": "u1", "f16": "f2", "bf16": "bfloat16", "f32": "f4", "f64": "f8"}
+
+
+class Tenant(Protocol):
+    """Something that keeps its pages on a device only while every tenant's pages fit there."""
+
+    device_index: int
+    footprint: int
+
+    def start_paging(self) -> None: ...
+
+
+class Manager:
+    """A budget on one or more devices, and the arrays and models that share it.
+
+    Sizes are bytes, or text such as "10GiB". `backend`, `budget`, `record` and `synchronous`
+    default to the variables UM_BACKEND, UM_BUDGET, UM_RECORD and UM_SYNCHRONOUS.
+    """
+
+    def __init__(
+        self,
+        budget: Size | None = None,
+        *,
+        backend: Literal["auto", "sim", "cuda", "cuda-managed"] | None = None,
+        devices: Sequence[int] = (0,),
+        page_size: Size | None = None,
+        policy: str = "auto",
+        prefetch: str = "auto",
+        depth: int | None = None,
+        seed: int = 0,
+        host_limit: Size | None = None,
+        pinned_limit: Size | None = None,
+        synchronous: bool | None = None,
+        record: Path | None = None,
+    ) -> None:
+        if not isinstance(policy, str):
+            raise TypeError("a manager takes a policy's name; a Python policy runs in um.replay")
+        self._devices = tuple(count(ordinal, "a device") for ordinal in devices)
+        settings = {
+            "backend": backend,
+            "devices": self._devices,
+            "budget": optional_size(budget, "budget"),
+            "page_size": optional_size(page_size, "page_size"),
+            "policy": policy,
+            "prefetch": prefetch,
+            "depth": optional_count(depth, "depth"),
+            "seed": count(seed, "seed"),
+            "host_limit": optional_size(host_limit, "host_limit"),
+            "pinned_limit": optional_size(pinned_limit, "pinned_limit"),
+            "synchronous": synchronous,
+            "record": record,
+        }
+        self._core = _core.Manager(settings)
+        self._backend, self._policy, self._prefetch, self._page_size = self._core.settings()
+        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+
+    @property
+    def backend(self) -> str:
+        """One of "cuda", "cuda-managed" and "sim"."""
+        return self._backend
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        """The CUDA ordinals of its devices."""
+        return self._devices
+
+    @property
+    def page_size(self) -> int:
+        """The size of a page in bytes."""
+        return self._page_size
+
+    def budget(self, device: int | None = None) -> int:
+        """A device's budget in effect, in bytes."""
+        return self._core.budget(self._index(device))
+
+    def set_budget(self, budget: Size, device: int | None = None) -> None:
+        """Changes a device's budget, and frees the memory beyond it.
+
+        Offloaded models that no longer fit start paging. It raises `OutOfMemoryError` if more than
+        `budget` is leased or pinned.
+        """
+        index, limit = self._index(device), size(budget, "budget")
+        self._make_room(index, limit)
+        self._core.set_budget(index, limit)
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = "float32") -> Array:
+        """An array of zeros, which costs no memory until it is used. "bfloat16" is a dtype too."""
+        layout = Layout.of(shape, dtype)
+        return Array(self, self._core.alloc(layout.nbytes), layout)
+
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        """An array with a copy of `values`."""
+        if str(dtype) == "bfloat16":
+            raise TypeError("NumPy has no bfloat16: make it with zeros(), and fill it by a lease")
+        items = np.asarray(values, dtype)
+        array = self.zeros(items.shape, items.dtype.newbyteorder("="))
+        host_array(array._buffer, array._layout, "overwrite")[...] = items
+        return array
+
+    def open(self, path: Path, tensor: str | None = None) -> Array:
+        """The table in a .npy, .fvecs, .bvecs, .fbin or .safetensors file, paged from the file.
+
+        `tensor` names one of a .safetensors file's tensors.
+        """
+        element, rows, columns, offset, prefix = _core.dataset(path, tensor)
+        layout = Layout.of((rows, columns), _DATASET_TYPES[element], prefix)
+        return Array(self, self._core.map_file(path, offset, layout.nbytes), layout)
+
+    def map_file(self, path: Path, shape: Shape, dtype: DTypeLike, offset: int = 0) -> Array:
+        """The items at byte `offset` of any file, paged from the file."""
+        layout = Layout.of(shape, dtype)
+        buffer = self._core.map_file(path, count(offset, "offset"), layout.nbytes)
+        return Array(self, buffer, layout)
+
+    def stats(self) -> Stats:
+        """The counters so far."""
+        return Stats(**self._core.stats())
+
+    def synchronize(self) -> None:
+        """Waits for every migration, and for all work on its devices."""
+        self._core.synchronize()
+
+    def finish_recording(self) -> None:
+        """Ends the recording, if there is one, so that its file is complete."""
+        self._core.finish_recording()
+
+    def _index(self, device: int | None) -> int:
+        if device is None:
+            return 0
+        if count(device, "a device") not in self._devices:
+            raise InvalidInputError(f"device {device} is not among the manager's {self._devices}")
+        return self._devices.index(device)
+
+    def _make_room(self, index: int, room: int) -> bool:
+        """Whether a device's tenants fit in `room` bytes. If not, they all start paging."""
+        tenants = [tenant for tenant in self._tenants if tenant.device_index == index]
+        fit = sum(tenant.footprint for tenant in tenants) <= room
+        if not fit:
+            for tenant in tenants:
+                tenant.start_paging()
+        return fit
+
+    def __repr__(self) -> str:
+        return (
+            f"um.Manager({_core.format_size(self.budget())!r}, backend={self.backend!r}, "
+            f"page_size={_core.format_size(self.page_size)!r}, policy={self._policy!r}, "
+            f"prefetch={self._prefetch!r})"
+        )

@@ -1,0 +1,29 @@
+"""Counters."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What a manager, or the buffer behind an array, has done since it was made.
+
+    An array counts faults, evictions, prefetches, in-place maps and bytes copied or resident.
+    """
+
+    requests: int
+    faults: int
+    host_faults: int
+    evictions: int
+    prefetches: int
+    prefetches_used: int
+    prefetches_wasted: int
+    in_place_maps: int
+    bytes_to_device: int
+    bytes_to_host: int
+    bytes_between_devices: int
+    resident_bytes: int
+    peak_resident_bytes: int
+    host_bytes: int
+    pinned_bytes: int
+    policy_errors: int
+    ignored_hints: int

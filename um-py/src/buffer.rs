@@ -1,0 +1,143 @@
+//! Runs of managed bytes, and host views of them.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use um::{Access, Advice, Device, Error, Location, Residence, SharedBuffer};
+
+use crate::lease::Lease;
+use crate::manager::{Counters, Home, counters};
+use crate::{Patient, detached, exception};
+
+#[pyclass(frozen, module = "um._core")]
+pub(crate) struct Buffer(Patient<(SharedBuffer<u8>, Arc<Home>)>);
+
+/// An open host view. It ends when the last reference to it goes.
+#[pyclass(frozen, module = "um._core")]
+pub(crate) struct View {
+    #[pyo3(get)]
+    address: usize,
+    _guard: Patient<Box<dyn Send + Sync>>,
+}
+
+fn access(mode: &str) -> um::Result<Access> {
+    match mode {
+        "read" => Ok(Access::Read),
+        "write" => Ok(Access::Write),
+        "overwrite" => Ok(Access::Overwrite),
+        _ => Err(Error::invalid(format!("unknown mode {mode:?}; choose read, write or overwrite"))),
+    }
+}
+
+fn location(device: Option<usize>) -> Location {
+    device.map_or(Location::Host, |device| Device(device).into())
+}
+
+fn advice(name: &str, device: Option<usize>) -> um::Result<Advice> {
+    match (name, device.map(Device)) {
+        ("read_mostly", _) => Ok(Advice::ReadMostly),
+        ("preferred_location", _) => Ok(Advice::PreferredLocation(location(device))),
+        ("accessed_by", Some(device)) => Ok(Advice::AccessedBy(device)),
+        ("pin", Some(device)) => Ok(Advice::Pin(device)),
+        ("accessed_by" | "pin", None) => {
+            Err(Error::invalid(format!("the advice {name:?} takes a device, not the host")))
+        }
+        _ => Err(Error::invalid(format!(
+            "unknown advice {name:?}; choose read_mostly, preferred_location, accessed_by or pin"
+        ))),
+    }
+}
+
+impl Buffer {
+    pub fn new(bytes: SharedBuffer<u8>, home: Arc<Home>) -> Self {
+        Self(Patient::new((bytes, home)))
+    }
+
+    fn bytes(&self) -> &SharedBuffer<u8> {
+        let (bytes, _) = &*self.0;
+        bytes
+    }
+
+    fn home(&self) -> &Arc<Home> {
+        let (_, home) = &*self.0;
+        home
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.bytes().len()
+    }
+
+    #[getter]
+    fn read_only(&self) -> bool {
+        self.bytes().is_read_only()
+    }
+
+    fn part(&self, start: usize, end: usize) -> PyResult<Self> {
+        Ok(Self::new(self.bytes().part(start..end).map_err(exception)?, self.home().clone()))
+    }
+
+    fn view(&self, py: Python<'_>, mode: &str) -> PyResult<View> {
+        let bytes = self.bytes();
+        let writable = |mut view: um::ViewMut<'static, u8>| {
+            (view.as_mut_ptr() as usize, Box::new(view) as Box<dyn Send + Sync>)
+        };
+        let (address, guard) = detached(py, || match access(mode)? {
+            Access::Write => bytes.write(..).map(writable),
+            Access::Overwrite => bytes.overwrite(..).map(writable),
+            _ => bytes.read(..).map(|view| (view.as_ptr() as usize, Box::new(view) as _)),
+        })?;
+        Ok(View { address, _guard: Patient::new(guard) })
+    }
+
+    fn lease(
+        &self,
+        py: Python<'_>,
+        mode: &str,
+        device: usize,
+        stream: u64,
+        lasting: bool,
+    ) -> PyResult<Lease> {
+        detached(py, || {
+            let stream = self.home().stream(device, stream, lasting)?;
+            Lease::open(self.bytes(), access(mode)?, self.home().clone(), &stream)
+        })
+    }
+
+    fn prefetch(&self, py: Python<'_>, device: Option<usize>) -> PyResult<()> {
+        detached(py, || self.bytes().prefetch(.., location(device)))
+    }
+
+    fn evict(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.bytes().evict(..))
+    }
+
+    fn discard(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.bytes().slice_mut(..)?.discard(..))
+    }
+
+    fn advise(&self, py: Python<'_>, name: &str, device: Option<usize>, set: bool) -> PyResult<()> {
+        detached(py, || match advice(name, device)? {
+            advice if set => self.bytes().advise(.., advice),
+            advice => self.bytes().unadvise(.., advice),
+        })
+    }
+
+    fn residency(&self, py: Python<'_>, device: usize) -> PyResult<Vec<&'static str>> {
+        let name = |page| match page {
+            Residence::Untouched => "untouched",
+            Residence::InPlace => "in_place",
+            Residence::Resident => "resident",
+            _ => "elsewhere",
+        };
+        let pages = detached(py, || self.bytes().residency(Device(device)))?;
+        Ok(pages.into_iter().map(name).collect())
+    }
+
+    fn stats(&self) -> Counters {
+        counters(self.bytes().stats())
+    }
+}

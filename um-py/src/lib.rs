@@ -1,0 +1,103 @@
+//! `um._core`: um's buffers as bytes, for the Python package that gives them types and shapes.
+//!
+//! Every call that can wait releases the interpreter's lock, and no thread of a manager takes it.
+//! `python/um/_core.pyi` lists what is here.
+
+mod buffer;
+mod dlpack;
+mod lease;
+mod manager;
+mod replay;
+
+use std::ops::Deref;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+/// Turns an error into the exception that `um._errors` has for its kind.
+fn exception(error: um::Error) -> PyErr {
+    Python::attach(|py| {
+        let details = (format!("{:?}", error.kind()), error.to_string());
+        let made =
+            py.import("um._errors").and_then(|errors| errors.call_method1("of_kind", details));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+/// Runs work that may wait, and lets other Python threads run meanwhile.
+fn detached<T: Send>(py: Python<'_>, work: impl Send + FnOnce() -> um::Result<T>) -> PyResult<T> {
+    py.detach(work).map_err(exception)
+}
+
+/// Part of a Python object whose drop may wait for the device, and so releases the lock.
+struct Patient<T: Send>(Option<T>);
+
+impl<T: Send> Patient<T> {
+    fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send> Deref for Patient<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only by drop")
+    }
+}
+
+impl<T: Send> Drop for Patient<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            Python::try_attach(|py| py.detach(|| drop(value)));
+        }
+    }
+}
+
+#[pyfunction]
+fn parse_size(text: &str) -> PyResult<u64> {
+    um::parse_size(text).map_err(exception)
+}
+
+#[pyfunction]
+fn format_size(bytes: u64) -> String {
+    um::format_size(bytes)
+}
+
+#[pyfunction]
+fn policies() -> Vec<&'static str> {
+    um::policy::names().collect()
+}
+
+#[pyfunction]
+fn prefetchers() -> Vec<&'static str> {
+    um::prefetch::names().collect()
+}
+
+/// A dataset's element type, rows, columns, offset and the bytes before each row's elements.
+#[pyfunction]
+fn dataset(
+    py: Python<'_>,
+    path: PathBuf,
+    tensor: Option<&str>,
+) -> PyResult<(String, usize, usize, u64, usize)> {
+    let table = detached(py, || um::Dataset::open(path, tensor))?;
+    let element = table.element().to_string();
+    Ok((element, table.rows(), table.columns(), table.offset(), table.prefix_bytes()))
+}
+
+#[pymodule]
+mod _core {
+    #[pymodule_export]
+    use super::{
+        buffer::{Buffer, View},
+        dataset, format_size,
+        lease::Lease,
+        manager::Manager,
+        parse_size, policies, prefetchers,
+        replay::replay,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
