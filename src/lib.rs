@@ -1,5 +1,7 @@
 //! Buffers larger than the GPU, paged under a hard budget and a policy of your choice.
 
+#[cfg(doctest)]
+mod borrowing;
 mod builder;
 mod choice;
 mod dataset;

@@ -110,7 +110,8 @@ impl Engine {
     ///
     /// Small ranges come first, as they tend to be the outputs. Resident pages come next, so that a
     /// repeated lease moves nothing. The rest of the frames are spread evenly over the other pages,
-    /// so that a kernel keeps the link busy while it also reads device memory.
+    /// so that a kernel keeps the link busy while it also reads device memory. The first page gets
+    /// one, because tables tend to be sorted with their most used rows first.
     fn ration(&self, device: Device, claims: &mut Claims) -> bool {
         let pool = &self.pools[device.0];
         let competes = |claim: &Claim| claim.frame && !claim.stays;
@@ -129,7 +130,7 @@ impl Engine {
             let granted = count.min(left);
             left -= granted;
             for (index, claim) in claims.iter_mut().filter(|claim| member(claim)).enumerate() {
-                claim.frame = (index + 1) * granted / count > index * granted / count;
+                claim.frame = index * granted % count < granted;
             }
         }
         false

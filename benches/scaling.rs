@@ -1,0 +1,133 @@
+//! How time and bookkeeping grow with ten times the pages, buffers or file:
+//! `cargo bench --bench scaling`. Time is CPU time, the best of two; memory is the heap's peak.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::io::Write;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use um::{Backend, Builder, Device, Manager, Result};
+use um_core::backend::RegionId;
+use um_core::engine::{Engine, Input, Ranges, RegionKind, Settings, Unlimited};
+use um_core::{Access, Location, policy, prefetch};
+
+static HELD: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call is passed on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        HELD.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: as above.
+        unsafe { System.dealloc(start, layout) }
+    }
+
+    unsafe fn realloc(&self, start: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        HELD.fetch_sub(layout.size(), Relaxed);
+        PEAK.fetch_max(HELD.fetch_add(size, Relaxed) + size, Relaxed);
+        // SAFETY: as above.
+        unsafe { System.realloc(start, layout, size) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn cpu_seconds() -> f64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
+fn measure(run: &dyn Fn(u64) -> Result<()>, count: u64) -> Result<(f64, f64)> {
+    let (mut seconds, before) = (f64::MAX, HELD.load(Relaxed));
+    PEAK.store(before, Relaxed);
+    for _ in 0..2 {
+        let start = cpu_seconds();
+        run(count)?;
+        seconds = seconds.min(cpu_seconds() - start);
+    }
+    Ok((seconds, (PEAK.load(Relaxed) - before) as f64))
+}
+
+/// The host fills `pages` pages, and the device makes three passes over them in half the room.
+fn engine_passes(pages: u64, access: Access, order: impl Fn(u64) -> u64) -> Result<()> {
+    const PAGE: u64 = 64 << 10;
+    let settings = Settings { depth: 4, ..Settings::new(PAGE, pages / 2 * PAGE) };
+    let mut engine =
+        Engine::new(settings, || Ok((policy::by_name("auto")?, prefetch::by_name("auto")?)))?;
+    let region = RegionId(0);
+    engine.apply(
+        &Input::Reserve { region, bytes: 1 << 43, kind: RegionKind::Paged },
+        &mut Unlimited,
+    )?;
+    let filling = (0..pages).map(|page| (page, Location::Host, Access::Overwrite));
+    let passes = (0..3 * pages).map(|turn| (order(turn) % pages, Device(0).into(), access));
+    for (page, at, access) in filling.chain(passes) {
+        let ranges = Ranges::from_elem((region.span(page * PAGE, PAGE), access), 1);
+        engine.apply(&Input::Open { ticket: 0, at, ranges }, &mut Unlimited)?;
+        engine.apply(&Input::Close(0), &mut Unlimited)?;
+        engine.steps().for_each(drop);
+    }
+    Ok(())
+}
+
+fn scatter(turn: u64) -> u64 {
+    let mixed = (turn ^ (turn >> 7)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    (mixed ^ (mixed >> 29)).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 24
+}
+
+fn simulator() -> Result<Manager> {
+    Builder::new().backend(Backend::Sim).budget(16 << 20).build()
+}
+
+fn buffers(count: u64) -> Result<()> {
+    let manager = simulator()?;
+    let stream = manager.stream()?;
+    let buffers =
+        (0..count).map(|_| manager.alloc_from_slice(&[1u8; 4096])).collect::<Result<Vec<_>>>()?;
+    buffers.iter().try_for_each(|buffer| buffer.lease(.., &stream)?.release())
+}
+
+fn main() -> Result<()> {
+    let mut file = tempfile::NamedTempFile::new().expect("a temporary file");
+    (0..640).for_each(|_| file.write_all(&[1; 1 << 20]).expect("room for 640 MiB"));
+    let read_file = |mebibytes: u64| {
+        let manager = simulator()?;
+        let table = manager.map_file::<u8>(file.path(), 0, (mebibytes << 20) as usize)?;
+        table.chunks(1, &manager.stream()?)?.try_for_each(|lease| lease?.release())
+    };
+    type Case<'a> = (&'a str, u64, &'a dyn Fn(u64) -> Result<()>);
+    let cases: [Case<'_>; 5] = [
+        ("pages, read sweep", 30_000, &|pages| engine_passes(pages, Access::Read, |turn| turn)),
+        ("pages, write sweep", 30_000, &|pages| engine_passes(pages, Access::Write, |turn| turn)),
+        ("pages, random reads", 30_000, &|pages| engine_passes(pages, Access::Read, scatter)),
+        ("buffers of 4 KiB", 20_000, &buffers),
+        ("MiB of file", 64, &read_file),
+    ];
+    println!(
+        "{:>28} {:>9} {:>11} {:>12} {:>12} {:>12}",
+        "", "seconds", "bytes each", "10x: time", "10x: memory", "bytes each"
+    );
+    for (name, count, run) in cases {
+        let ((seconds, bytes), (more_seconds, more_bytes)) =
+            (measure(run, count)?, measure(run, 10 * count)?);
+        println!(
+            "{:>28} {seconds:9.3} {:11.0} {:11.1}x {:11.1}x {:12.0}",
+            format!("{count} {name}"),
+            bytes / count as f64,
+            more_seconds / seconds,
+            more_bytes / bytes,
+            more_bytes / (10 * count) as f64,
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Runs the bundle (see scripts/bundle.sh) on a machine with an NVIDIA GPU. It allocates no managed
+# memory and changes no setting of the card. Logs and results go to $OUT (default: bundle/out).
+#
+#     scripts/gpu.sh [STAGE...]     (default: every stage but beyond-card)
+#
+# A stage that fails does not stop the others. The Python stages need NumPy; `pytest` and
+# `frameworks` also need PyTorch, CuPy, transformers and accelerate.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+export UM_NO_MANAGED=1 UM_TEST_GPU=1 PYTHONUNBUFFERED=1
+out=${OUT:-bundle/out}
+mkdir -p "$out"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+um=bundle/um
+
+stage_doctor() { $um doctor && $um doctor --check cuda; }
+
+stage_conformance() { bundle/conformance --quiet gpu::; }
+
+stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conformance --nocapture gpu::torture; }
+
+stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
+
+stage_beyond-card() { $um bench --backend cuda --only beyond-card --size "${BEYOND_SIZE:-96GiB}"; }
+
+stage_numpy() { python3 um-cli/scripts/check_numpy.py $um bundle/words.safetensors --backend cuda; }
+
+# Two runs with their recordings, for `um replay` on another machine.
+stage_record() {
+  $um run sweep --backend cuda --size 10GiB --budget 8GiB --passes 20 --record "$scratch/sweep.umtrace" \
+    --json >"$scratch/sweep.json" &&
+    $um run kmeans --backend cuda --size 10GiB --budget 8GiB -k 96 --iters 20 --record "$scratch/kmeans.umtrace" \
+      --json >"$scratch/kmeans.json" &&
+    tar -czf "$out/recordings.tar.gz" -C "$scratch" {sweep,kmeans}.{umtrace,json}
+}
+
+stage_sanitizer() {
+  local rows=$scratch/rows.npy queries=$scratch/queries.npy workload
+  python3 -c "import numpy as n; r = n.random.rand(100000, 131).astype('f4'); n.save('$rows', r); n.save('$queries', r[:9])" || return
+  for workload in "sweep --size 64MiB --passes 2 --write" "kmeans --size 64MiB -k 40 --iters 2" \
+    "gather --size 64MiB --rows 10000 --zipf 1" "matmul --n 2048" "knn --data $rows --queries $queries -k 5"; do
+    echo "$workload"
+    # shellcheck disable=SC2086
+    compute-sanitizer --error-exitcode 1 $um run $workload --backend cuda --budget 50% --json | grep -v '^{' || return
+  done
+}
+
+# A CUDA 12 build of cudarc does not look for the versioned name of CUDA 13's cuBLAS.
+stage_cublas() {
+  local library
+  library=$(find /usr/local/cuda/ $(python3 -c 'import site; print(*site.getsitepackages())') \
+    -name 'libcublas.so.1[23]' -print -quit 2>/dev/null)
+  ln -sf "$library" "$scratch/libcublas.so"
+  LD_LIBRARY_PATH=$scratch:$(dirname "$library"):${LD_LIBRARY_PATH:-} bundle/cublas 1GiB
+}
+
+with_wheel() {
+  [ -d "$scratch/site" ] || python3 -m pip install -q --no-index --no-deps --target "$scratch/site" bundle/*.whl || return
+  PYTHONPATH=$scratch/site "$@"
+}
+
+stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short; }
+
+# shellcheck disable=SC2086
+stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
+
+[ $# -gt 0 ] || set -- doctor conformance torture bench numpy record sanitizer cublas pytest frameworks
+nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
+failed=0
+for stage in "$@"; do
+  started=$SECONDS
+  "stage_$stage" 2>&1 | tee -a "$out/log"
+  status=$?
+  echo "== $stage: exit $status after $((SECONDS - started)) s" | tee -a "$out/log"
+  [ $status = 0 ] || failed=1
+done
+exit $failed
