@@ -75,10 +75,18 @@ def test_unaligned_shards_give_the_plain_result_with_no_copy(folder, pages):
 @torch.no_grad()
 def test_a_change_to_a_weight_that_fits_is_kept(folder):
     model = from_files(folder, 64)
-    model[1].weight.zero_()
+    model[1].weight.data.zero_()
     um.torch.manager_of(model).set_budget(16 * PAGE)
     model(torch.ones(3, WIDTH, device=DEVICE))
     assert not model[1].weight.any()
+
+
+def test_a_replaced_file_does_not_change_the_model(folder):
+    model, shard = from_files(folder), folder / "part0.safetensors"
+    size = shard.stat().st_size
+    shard.unlink()
+    shard.write_bytes(bytes(size))
+    torch.testing.assert_close(model.state_dict(), layers().state_dict(), rtol=0, atol=0)
 
 
 def test_a_file_that_changes_is_an_error(folder):

@@ -3,6 +3,8 @@
 import gc
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -89,6 +91,26 @@ def test_the_cupy_allocator_spills_to_the_host(cupy):
         ones = cupy.ones(8 * PAGE, "f4")
     assert int(ones.sum()) == 8 * PAGE
     assert manager.stats().in_place_maps > 0
+
+
+def test_past_the_host_limit_the_allocators_raise(cupy):
+    manager = manager_of(16, host_limit=4 * PAGE)
+    with um.cupy.allocator(manager=manager), pytest.raises(um.OutOfMemoryError):
+        cupy.empty(64 * PAGE, "u1")
+    with um.torch.allocator(manager=manager), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(64 * PAGE, device="cuda")
+
+
+def test_other_threads_run_while_a_view_waits(manager):
+    array, stream = manager.zeros(4), torch.cuda.Stream()
+    with torch.cuda.stream(stream), array.lease("write", stream=stream):
+        torch.cuda._sleep(2_000_000_000)
+    reader = threading.Thread(target=array.numpy)
+    reader.start()
+    time.sleep(0.05)
+    assert not stream.query()
+    reader.join()
+    assert stream.query()
 
 
 def test_tensors_outlive_their_pool_their_manager_and_the_interpreter():

@@ -135,6 +135,16 @@ def test_what_is_derived_from_a_weight_outlasts_its_eviction(derive, mode):
         assert torch.equal(derived, derive(plain.layers[3].weight))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@torch.no_grad()
+def test_a_trace_keeps_no_unguarded_address():
+    model, plain = (nn.Sequential(*each.layers).requires_grad_(False) for each in pair(PAGING))
+    x = torch.ones(2, WIDTH, device=DEVICE)
+    traced = torch.jit.trace(model, x, check_trace=False)
+    assert "Tensor = prim::Constant" not in str(traced.inlined_graph)
+    assert torch.equal(traced(x), plain(x))
+
+
 @pytest.mark.parametrize("pages", [PAGING, FITTING])
 def test_writes_reach_aliases_and_survive_eviction(pages):
     model, plain = pair(pages)
@@ -176,6 +186,14 @@ def test_what_cannot_be_paged_is_refused(misuse):
     with pytest.raises(um.UnsupportedError, match="restore"):
         misuse(model)
     assert same(model.to(DEVICE), plain)
+
+
+def test_reaching_past_the_guard_is_an_exception():
+    weight, thief = pair(PAGING)[0].experts, torch.ones(1, device=DEVICE)
+    thief.data = weight.data
+    for use in (thief.sum, thief.clone, lambda: torch.utils.dlpack.to_dlpack(weight.detach())):
+        with pytest.raises(RuntimeError):
+            use()
 
 
 @pytest.mark.parametrize("pages", [PAGING, FITTING])

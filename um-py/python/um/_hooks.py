@@ -14,6 +14,12 @@ def address(hook: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL(LIBRARY), hook), ctypes.c_void_p).value or 0
 
 
+def last_error() -> str:
+    """Why this thread's latest allocation failed."""
+    text = ctypes.CFUNCTYPE(ctypes.c_char_p)(address("um_last_error"))()
+    return (text or b"").decode()
+
+
 def given_or_new(budget: Size | None, manager: Manager | None, **settings: object) -> Manager:
     """The manager that a call's `budget` and `manager` arguments stand for."""
     if manager is None:

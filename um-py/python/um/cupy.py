@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import cupy
 
 from . import _hooks
+from ._errors import OutOfMemoryError
 from ._manager import Manager
 from ._numbers import Size
 
@@ -19,7 +20,16 @@ def memory_pool(manager: Manager) -> cupy.cuda.MemoryPool:
     """
     _hooks.serve(manager)
     alloc, free = _hooks.address("um_cupy_alloc"), _hooks.address("um_cupy_free")
-    return cupy.cuda.MemoryPool(cupy.cuda.CFunctionAllocator(0, alloc, free, None).malloc)
+    hooks = cupy.cuda.CFunctionAllocator(0, alloc, free, None)
+
+    def malloc(size: int) -> cupy.cuda.MemoryPointer:
+        memory = hooks.malloc(size)
+        # CuPy would hand the null pointer to kernels.
+        if size and not memory.ptr:
+            raise OutOfMemoryError(_hooks.last_error())
+        return memory
+
+    return cupy.cuda.MemoryPool(malloc)
 
 
 @contextmanager

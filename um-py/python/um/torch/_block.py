@@ -88,6 +88,7 @@ class Block:
         self.twin = torch.UntypedStorage(buffer.nbytes, device="meta")
         self.last_copy: weakref.ref[torch.UntypedStorage] | None = None
         self._held: weakref.ref[torch.UntypedStorage] | None = None
+        self._opened_as = _stamp(file[0]) if file else None
 
     def held(self) -> torch.UntypedStorage | None:
         return self._held() if self._held else None
@@ -126,14 +127,32 @@ class Block:
         """The bytes on the CPU, apart from the manager. A file's cost no memory until written."""
         if (storage := self.held()) is not None:
             return as_bytes(storage).to("cpu", copy=True).untyped_storage()
-        if self.file:
+        # If the path now names another file, only the buffer still has the right one open.
+        if self.file and _stamp(self.file[0]) == self._opened_as:
             return map_privately(*self.file, self.buffer.nbytes).untyped_storage()
+        return self._read().untyped_storage()
+
+    def differs_from_file(self) -> bool:
+        """Whether held bytes have been written, which paging them from a file would undo."""
+        if not self.file or (storage := self.held()) is None:
+            return False
+        return not torch.equal(as_bytes(storage).cpu(), self._read())
+
+    def _read(self) -> torch.Tensor:
         copy = torch.empty(self.buffer.nbytes, dtype=torch.uint8, device="cpu")
         copy.numpy()[:] = host_array(self.buffer, self._layout(), "read")
-        return copy.untyped_storage()
+        return copy
 
     def _layout(self) -> Layout:
         return Layout.of(self.buffer.nbytes, "uint8")
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -35,7 +35,12 @@ _HOST_READERS = frozenset([Tensor.tolist, Tensor.numpy, Tensor.__array__])
 _SET_DATA = Tensor.data.__set__
 # These views set a flag on the tensor, which a geometry does not carry.
 _FLAG_VIEWS = frozenset([torch.ops.aten._conj.default, torch.ops.aten._neg_view.default])
+_is_tracing, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
 _RESTORE_FIRST = "call um.torch.restore(model) first"
+_NO_ADDRESS = (
+    "a paged weight has an address only during a PyTorch operation on it; "
+    f"use weight.clone(), or {_RESTORE_FIRST}"
+)
 
 
 class PagedTensor(Tensor):
@@ -59,8 +64,12 @@ class PagedTensor(Tensor):
                 dtype=geometry.dtype,
                 device=block.site.device,
             )
-        # An extension that asks for its address gets an exception instead of a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        # An extension, or a plain tensor whose `data` is set to this one, goes straight to the
+        # storage. It must get an exception there, not a null pointer.
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C._set_storage_data_ptr_access_error_msg(
+                self.untyped_storage()._cdata, _NO_ADDRESS
+            )
         self._block, self._geometry, self._plain = block, geometry, None
         self._part = block.buffer.part(*geometry.extent())
         return self
@@ -89,7 +98,8 @@ class PagedTensor(Tensor):
         kwargs = kwargs or {}
         if (
             func in _PURE
-            and not torch.is_grad_enabled()
+            # Autograd, the tracer and dispatch modes may keep the tensors that they see.
+            and not (torch.is_grad_enabled() or _is_tracing() or _dispatch_modes())
             and not (kwargs and ("out" in kwargs or kwargs.get("max_norm") is not None))
         ):
             leases: list[_core.Lease] = []
@@ -105,10 +115,7 @@ class PagedTensor(Tensor):
                 for lease in leases:
                     lease.release()
         elif func in _ADDRESS_TAKERS:
-            raise UnsupportedError(
-                "a paged weight has an address only during a PyTorch operation; "
-                f"give a custom kernel weight.clone(), or {_RESTORE_FIRST}"
-            )
+            raise UnsupportedError(_NO_ADDRESS)
         elif func in _HOST_READERS:
             return func(args[0].detach().clone(), *args[1:], **kwargs)
         elif func == _SET_DATA:

@@ -28,8 +28,6 @@ Model = TypeVar("Model", bound=nn.Module)
 _PAGED_BUFFER_BYTES = 1 << 20
 # A model's host code pauses between leases, and the copies under way must outlast the pause.
 _DEPTH = 8
-# The version counter of a tensor that nothing has written since `Geometry.over` made it.
-_FRESH_VERSION = 1
 
 _offloads: "weakref.WeakKeyDictionary[nn.Module, _Offload]" = weakref.WeakKeyDictionary()
 _holders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Block]" = weakref.WeakKeyDictionary()
@@ -65,15 +63,14 @@ class _Offload:
         if (model := self.model()) is None:
             return
         changed = []
-        with torch.inference_mode(False):
-            for weight in weights_of(model):
-                place = _locate(weight.get())
-                if place and place[0].held() is not None and not place[0].small:
-                    # A file cannot take a change back, so that weight has to stay.
-                    if place[0].file and weight.get()._version > _FRESH_VERSION:
-                        continue
-                    weight.put(PagedTensor(*place), frozen=True)
+        for weight in weights_of(model):
+            if (place := _locate(weight.get())) is not None:
+                block = place[0]
+                if block.held() is not None and not block.small and not block.differs_from_file():
                     changed.append((weight, *place))
+        with torch.inference_mode(False):
+            for weight, block, geometry in changed:
+                weight.put(PagedTensor(block, geometry), frozen=True)
             if any(block.held() is not None for _, block, _ in changed):
                 gc.collect()
             # Someone else still has these plain tensors, so they stay on the device.
