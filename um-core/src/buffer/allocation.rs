@@ -106,7 +106,7 @@ impl OpenLease {
 
     pub(super) fn close(&mut self) -> Result<()> {
         let Some(ticket) = self.ticket.take() else { return Ok(()) };
-        // After an error the range stays open in the engine, so freeing it fails and keeps it.
+        // After an error the range stays open in the engine, until a later call can end it.
         self.manager.shared().close_lease(ticket, &self.ranges, &self.stream)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::{OnceLock, Weak};
 
 use super::hazards::{Fences, wait_for};
 use super::host_pages::over_limit;
+use super::leftovers::Leftover;
 use super::shared::{Locked, Shared, State};
 use crate::backend::{Fault, FaultHandler, Span, Stream};
 use crate::engine::{Input, Ranges, RegionKind};
@@ -61,16 +62,17 @@ impl Shared {
         self.backend.check_process()?;
         let mut state = self.state.lock();
         // Recording under the lock keeps each lane's fences in order in the hazard table.
-        match stream.queue().record() {
+        let ended = match stream.queue().record() {
             Ok(fence) if !self.synchronous => {
                 for &(span, access) in ranges {
                     state.hazards.released(span, access.writes(), &fence);
                 }
+                Ok(())
             }
             // With no fence, the work must have ended. If that is unknown too, the lease stays open.
-            _ => self.unlocked(&mut state, || stream.synchronize())?,
-        }
-        self.apply(&mut state, &Input::Close(ticket)).map(drop)
+            _ => self.unlocked(&mut state, || stream.synchronize()),
+        };
+        self.close_after(&mut state, ended, ticket, Leftover::Lease(ticket))
     }
 
     /// Opens a view, and waits until the host can use its bytes. Returns its ticket.
@@ -104,15 +106,18 @@ impl Shared {
     /// Ends a view. The bytes of an always-mapped buffer are back on the device when it returns.
     pub fn close_view(&self, ticket: u64, span: Span) -> Result<()> {
         self.backend.check_process()?;
-        if !self.abilities.concurrent {
-            // After an error the view stays open, which keeps leases off memory that is the host's.
-            self.backend.end_view(span)?;
-        }
+        // After an error the view stays open, which keeps leases off memory that is the host's.
+        let ended = if self.abilities.concurrent { Ok(()) } else { self.backend.end_view(span) };
         let mut state = self.state.lock();
+        state.or_later(ended, || Leftover::View(ticket, span))?;
         let ready_at = self.apply(&mut state, &Input::Close(ticket))?;
         if state.is_always_mapped(span) {
-            self.drive(&mut state, ready_at)?;
-            self.settle(&mut state, self.whole_pages(span), true)?;
+            let mut hand_back = || {
+                self.drive(&mut state, ready_at)?;
+                self.settle(&mut state, self.whole_pages(span), true)
+            };
+            // A guard's drop has nobody to report to, and kernels may start with no further call.
+            hand_back().or_else(|_| hand_back())?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod config;
 mod hazards;
 mod heap;
 mod host_pages;
+mod leftovers;
 mod mover;
 mod regions;
 mod shared;
@@ -83,6 +84,7 @@ impl Manager {
                 recording: Recording(Ok(writer.transpose().map_err(unwritable)?)),
                 next_ticket: 0,
                 lost: None,
+                leftovers: Vec::new(),
                 exposed: false,
                 concealed_at: 0,
                 users_of_erased: Vec::new(),

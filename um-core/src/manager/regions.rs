@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::hazards::wait_for;
 use super::heap::Heap;
+use super::leftovers::Leftover;
 use super::shared::{Locked, Shared};
 use crate::backend::{Addresses, Home, RegionId, Span};
 use crate::engine::{Input, RegionKind};
@@ -130,24 +131,38 @@ impl Shared {
         Ok(region)
     }
 
-    /// Frees a buffer. After an error the device may still use its memory, which is then kept.
-    pub fn free(&self, region: &Region, span: Span) -> Result<()> {
+    /// Frees a buffer. After an error the device may still use its memory, which is kept for now.
+    pub fn free(&self, region: &Arc<Region>, span: Span) -> Result<()> {
         self.backend.check_process()?;
-        let mut state = self.state.lock();
-        if matches!(region.kind, RegionKind::AlwaysMapped(_)) {
-            self.unlocked(&mut state, || self.backend.synchronize())?;
-        }
-        self.vacate(&mut state, region, span)
+        self.free_when_idle(&mut self.state.lock(), region, span)
     }
 
-    fn vacate(&self, state: &mut Locked<'_>, region: &Region, span: Span) -> Result<()> {
-        self.settle_before_erasing(state, span)?;
+    pub(super) fn free_when_idle(
+        &self,
+        state: &mut Locked<'_>,
+        region: &Arc<Region>,
+        span: Span,
+    ) -> Result<()> {
+        if matches!(region.kind, RegionKind::AlwaysMapped(_)) {
+            let idle = self.unlocked(state, || self.backend.synchronize());
+            state.or_later(idle, || Leftover::Buffer(region.clone(), span))?;
+        }
+        self.vacate(state, region, span)
+    }
+
+    fn vacate(&self, state: &mut Locked<'_>, region: &Arc<Region>, span: Span) -> Result<()> {
+        let left = || Leftover::Buffer(region.clone(), span);
+        let settled = self.settle_before_erasing(state, span);
+        state.or_later(settled, left)?;
         state.watchers.remove(span);
         if !region.kind.has_host_pages() {
-            return self.unreserve(state, region);
+            let ended = self.apply(state, &Input::Unreserve(span.region()));
+            state.or_later(ended, left)?;
+            return self.release(state, region);
         }
         let vacant = state.regions.heap(region.kind).vacancy(span);
-        let ready_at = self.apply(state, &Input::Free { span, vacant })?;
+        let freed = self.apply(state, &Input::Free { span, vacant });
+        let ready_at = state.or_later(freed, left)?;
         self.backend.forget_advice(span);
         if state.exposed {
             state.concealed_at = state.concealed_at.max(ready_at);
@@ -158,7 +173,8 @@ impl Shared {
         if vacant == region.span && (heap.arenas > 1 || vacant.len() > usual) {
             heap.remove(vacant);
             heap.arenas -= 1;
-            return self.unreserve(state, region);
+            self.apply(state, &Input::Unreserve(span.region()))?;
+            return self.release(state, region);
         }
         self.wake_mover(state);
         Ok(())
@@ -180,13 +196,15 @@ impl Shared {
         Ok(())
     }
 
-    fn unreserve(&self, state: &mut Locked<'_>, region: &Region) -> Result<()> {
+    /// Returns to the back end a region that the engine has given up.
+    pub(super) fn release(&self, state: &mut Locked<'_>, region: &Arc<Region>) -> Result<()> {
         let id = region.span.region();
-        self.apply(state, &Input::Unreserve(id))?;
-        self.drain(state)?;
         let whole = id.span(0, region.span.len().next_multiple_of(self.page_bytes()));
-        let last_users = state.hazards.all(whole);
-        self.unlocked(state, || wait_for(&last_users))?;
+        let idle = self.drain(state).and_then(|()| {
+            let last_users = state.hazards.all(whole);
+            self.unlocked(state, || wait_for(&last_users))
+        });
+        state.or_later(idle, || Leftover::Region(region.clone()))?;
         state.hazards.clear(whole);
         state.queue.forget_file(whole);
         state.regions.live.remove(&id);

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::hazards::{Hazards, wait_for};
+use super::hazards::{Fences, Hazards, wait_for};
 use super::host_pages::HostPages;
+use super::leftovers::Leftover;
 use super::mover::Queue;
 use super::regions::Regions;
 use super::watchers::Watchers;
@@ -44,6 +45,7 @@ pub(super) struct State {
     pub recording: Recording,
     pub next_ticket: u64,
     pub lost: Option<Error>,
+    pub leftovers: Vec<Leftover>,
     /// Whether a unified address has been handed out, so that faults can happen.
     pub exposed: bool,
     /// How many steps must have run before no freed bytes show at a unified address.
@@ -105,7 +107,10 @@ impl Shared {
     /// Locks the state for a call that needs a working device.
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         self.backend.check_process()?;
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        if state.lost.is_none() && !state.leftovers.is_empty() {
+            self.finish_leftovers(&mut state)?;
+        }
         state.lost.clone().map_or(Ok(state), Err)
     }
 
@@ -162,14 +167,17 @@ impl Shared {
     /// Waits for the work on these bytes that a use of them must follow. When it returns, none has
     /// been added since.
     pub(super) fn settle(&self, state: &mut Locked<'_>, span: Span, writes: bool) -> Result<()> {
+        // A driver that fails queries never says that a fence has passed, even after a wait.
+        let mut awaited = Fences::new();
         loop {
-            let mut fences = Default::default();
+            let mut fences = Fences::new();
             state.hazards.collect(span, writes, None, &mut fences);
-            fences.retain(|fence| !fence.has_passed());
+            fences.retain(|fence| !fence.has_passed() && !awaited.contains(fence));
             if fences.is_empty() {
                 return Ok(());
             }
             self.unlocked(state, || wait_for(&fences))?;
+            awaited.extend(fences);
         }
     }
 }
