@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUcontext, CUdevice_attribute, CUevent};
 use parking_lot::Mutex;
 use um_core::{Device, Error, Result};
 
-use crate::driver::{self, cu, safely, unavailable};
+use crate::driver::{self, cu, safely, twice, unavailable};
 
 /// A device's primary context, which cudarc, PyTorch and CuPy share, or one that the user made.
 pub(crate) struct Context {
@@ -93,7 +93,7 @@ impl Drop for Context {
         let _current = self.enter();
         for event in self.spare_events.get_mut().drain(..) {
             // SAFETY: the event is ours, and no fence has it.
-            let _ = unsafe { cu!(cuEventDestroy_v2(event as CUevent)) };
+            let _ = twice(|| unsafe { cu!(cuEventDestroy_v2(event as CUevent)) });
         }
         // cudarc makes the context current to release it, and `_current` must undo that.
         self.owner = None;

@@ -104,6 +104,11 @@ pub(crate) fn on_host(error: Error) -> Error {
     }
 }
 
+/// For a call that frees something, where there is no caller to report to and retry.
+pub(crate) fn twice(mut call: impl FnMut() -> Result<()>) -> Result<()> {
+    call().or_else(|_| call()).inspect_err(|error| tracing::warn!(%error, "memory is leaked"))
+}
+
 pub(crate) fn unavailable(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }

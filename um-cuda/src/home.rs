@@ -13,7 +13,7 @@ use um_core::backend::{Fence, FileRange, Quota};
 use um_core::{Error, ErrorKind, Result};
 
 use crate::context::Context;
-use crate::driver::cu;
+use crate::driver::{cu, twice};
 use crate::ring::{Pinned, Ring};
 use crate::stream::Lane;
 
@@ -51,7 +51,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let _current = self.context.enter();
         // SAFETY: we registered it, and its region's copies have ended.
-        let _ = unsafe { cu!(cuMemHostUnregister(self.address as _)) };
+        let _ = twice(|| unsafe { cu!(cuMemHostUnregister(self.address as _)) });
         self.quota.give_back(self.bytes);
     }
 }

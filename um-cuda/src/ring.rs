@@ -14,7 +14,7 @@ use um_core::backend::{Fence, FileRange, Quota, Signal};
 use um_core::{Error, ErrorKind, Result, format_size};
 
 use crate::context::Context;
-use crate::driver::{cu, on_host};
+use crate::driver::{cu, on_host, twice};
 use crate::stream::{Event, Lane};
 
 /// Copies of this size reach nine tenths of the link's rate.
@@ -64,7 +64,7 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         let _current = self.context.enter();
         // SAFETY: the memory is ours, and its owner has waited for the copies that use it.
-        let _ = unsafe { cu!(cuMemFreeHost(self.address as _)) };
+        let _ = twice(|| unsafe { cu!(cuMemFreeHost(self.address as _)) });
         self.quota.give_back(self.bytes);
     }
 }

@@ -10,7 +10,7 @@ use um_core::backend::{Block, Fence, Queue, Signal, Stream};
 use um_core::{Device, Result};
 
 use crate::context::{Context, Gpus};
-use crate::driver::{cu, safely};
+use crate::driver::{cu, safely, twice};
 use crate::ring::Filling;
 
 const LEGACY: usize = 1;
@@ -126,7 +126,7 @@ impl Drop for Lane {
     fn drop(&mut self) {
         let _current = self.context.enter();
         // SAFETY: the stream is ours. The driver keeps it until its work has ended.
-        let _ = unsafe { cu!(cuStreamDestroy_v2(self.raw())) };
+        let _ = twice(|| unsafe { cu!(cuStreamDestroy_v2(self.raw())) });
     }
 }
 

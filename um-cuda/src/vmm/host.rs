@@ -1,20 +1,23 @@
 //! A region's own host pages, pinned one at a time behind one permanent address.
 
+use std::mem::ManuallyDrop;
+
 use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use um_core::{Error, ErrorKind, Result};
 
-use super::memory::{Memory, Reservation, Rights, twice};
-use crate::driver::{cu, on_host};
+use super::memory::{Memory, Reservation, Rights};
+use crate::driver::{cu, on_host, twice};
 
 /// The callers make a context current for every call here, dropping included.
 pub(super) struct HostPages {
     page_bytes: u64,
     /// By offset. The memory is `None` for a registered page.
     pages: Mutex<FxHashMap<u64, Option<Memory>>>,
-    space: Space,
+    /// Never freed while it has pages: such addresses must not be handed out again.
+    space: ManuallyDrop<Space>,
 }
 
 enum Space {
@@ -27,7 +30,7 @@ enum Space {
 impl HostPages {
     pub fn in_driver(bytes: u64, page_bytes: u64, node: i32, rights: Rights) -> Result<Self> {
         let space = Space::Driver { addresses: Reservation::new(bytes, page_bytes)?, node, rights };
-        Ok(Self { page_bytes, pages: Mutex::default(), space })
+        Ok(Self { page_bytes, pages: Mutex::default(), space: ManuallyDrop::new(space) })
     }
 
     pub fn registered(bytes: u64, page_bytes: u64) -> Result<Self> {
@@ -40,11 +43,15 @@ impl HostPages {
                 )
             },
         )?;
-        Ok(Self { page_bytes, pages: Mutex::default(), space: Space::Registered(mapping.into()) })
+        Ok(Self {
+            page_bytes,
+            pages: Mutex::default(),
+            space: ManuallyDrop::new(Space::Registered(mapping.into())),
+        })
     }
 
     pub fn address(&self) -> u64 {
-        match &self.space {
+        match &*self.space {
             Space::Driver { addresses, .. } => addresses.base,
             Space::Registered(mapping) => mapping.as_ptr() as u64,
         }
@@ -52,7 +59,7 @@ impl HostPages {
 
     /// Whether one copy may cover several pages. It may not cover several registrations.
     pub fn is_seamless(&self) -> bool {
-        matches!(self.space, Space::Driver { .. })
+        matches!(*self.space, Space::Driver { .. })
     }
 
     /// The driver's handle for a committed page.
@@ -62,7 +69,7 @@ impl HostPages {
 
     pub fn commit(&self, offset: u64) -> Result<()> {
         let (address, bytes) = (self.address() + offset, self.page_bytes as usize);
-        let memory = match &self.space {
+        let memory = match &*self.space {
             Space::Driver { node, rights, .. } => {
                 let memory = Memory::host(self.page_bytes, *node)?;
                 // SAFETY: the address is one of our reserved pages, and has no mapping.
@@ -92,7 +99,7 @@ impl HostPages {
         let (address, bytes) = (self.address() + offset, self.page_bytes as usize);
         // SAFETY: the page is committed, and no view, copy or kernel uses it.
         unsafe {
-            match &self.space {
+            match &*self.space {
                 Space::Driver { .. } => cu!(cuMemUnmap(address, bytes))?,
                 Space::Registered(mapping) => {
                     cu!(cuMemHostUnregister(address as _))?;
@@ -113,6 +120,10 @@ impl Drop for HostPages {
     fn drop(&mut self) {
         for offset in self.pages.get_mut().keys().copied().collect::<Vec<_>>() {
             let _ = twice(|| self.decommit(offset));
+        }
+        if self.pages.get_mut().is_empty() {
+            // SAFETY: this is the field's last use.
+            unsafe { ManuallyDrop::drop(&mut self.space) };
         }
     }
 }

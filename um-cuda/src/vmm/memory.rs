@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{self, CUmemLocation, CUmemLocationType};
 use um_core::{ErrorKind, Result};
 
-use crate::driver::{cu, location, on_host};
+use crate::driver::{cu, location, on_host, twice};
 
 /// How many NUMA nodes are tried for host memory once the nearest is full.
 const OTHER_NODES: i32 = 16;
@@ -77,11 +77,6 @@ impl Drop for Memory {
         // SAFETY: the handle is ours, and is not used again.
         let _ = twice(|| unsafe { cu!(cuMemRelease(self.0)) });
     }
-}
-
-/// For a call that frees something, where there is no caller to report to and retry.
-pub(super) fn twice(mut call: impl FnMut() -> Result<()>) -> Result<()> {
-    call().or_else(|_| call()).inspect_err(|error| tracing::warn!(%error, "memory is leaked"))
 }
 
 /// Reserved addresses. Their mappings must be gone before this is dropped.

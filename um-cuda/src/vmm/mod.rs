@@ -17,10 +17,10 @@ use um_core::backend::{
 use um_core::{Device, Error, ErrorKind, Result};
 
 use self::host::HostPages;
-use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node, twice};
+use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node};
 use self::window::Windows;
 use crate::context::{Current, Gpus};
-use crate::driver::unavailable;
+use crate::driver::{twice, unavailable};
 use crate::home::{Homes, OuterHome};
 use crate::stream::{Lane, UserStream};
 
@@ -89,8 +89,11 @@ impl CudaBackend {
         }
         // The attribute for this came later than the feature, so the test is to try it.
         let node = first.attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).unwrap_or(0).max(0);
-        let host_unit = granularity(on_node(node))
-            .and_then(|bytes| Memory::new(bytes, on_node(node)).map(|_| bytes))
+        let probe = || {
+            granularity(on_node(node)).and_then(|bytes| Memory::host(bytes, node).map(|_| bytes))
+        };
+        let host_unit = probe()
+            .or_else(|_| probe())
             .inspect_err(|error| tracing::info!(%error, "host memory cannot be mapped in place"))
             .ok();
         Ok(Self {
