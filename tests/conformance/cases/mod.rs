@@ -5,10 +5,12 @@ mod buffers;
 mod counts;
 mod devices;
 mod homes;
+mod injection;
 mod interop;
 mod leases;
 mod limits;
 mod ordering;
+mod phases;
 
 use crate::harness::Case;
 
@@ -19,10 +21,12 @@ pub fn all() -> Vec<Case> {
         counts::CASES,
         devices::CASES,
         homes::CASES,
+        injection::CASES,
         interop::CASES,
         leases::CASES,
         limits::CASES,
         ordering::CASES,
+        phases::CASES,
         crate::torture::CASES,
     ]
     .concat()

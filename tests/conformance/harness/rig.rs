@@ -203,9 +203,10 @@ impl Rig {
         let (now, most) = &mut *self.allowance.lock();
         *now = 0;
         if let Some(driver) = &self.session {
-            if !self.leaks.load(Relaxed) {
-                driver.assert_clean();
+            if self.leaks.load(Relaxed) {
+                return assert_eq!(driver.take_violations(), [""; 0]);
             }
+            driver.assert_clean();
             for peak in [0, 1].map(|device| driver.device_memory(device).peak) {
                 assert!(peak <= *most, "a device held {peak} bytes, with budgets of {most}");
             }
