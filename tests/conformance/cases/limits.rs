@@ -132,11 +132,12 @@ fn the_default_budget_leaves_room_for_others(rig: &Rig) -> Outcome {
 
 fn we_shrink_when_others_take_the_card(rig: &Rig) -> Outcome {
     for left in [10, 1] {
-        let (manager, stream) = rig.start(rig.builder(32))?;
+        let (manager, stream) = rig.start(rig.builder(32).devices([0, 1]))?;
         let (mut buffer, mut items) = rig.filled(&manager, 32)?;
         rig.driver().set(&format!("memory={}", rig.bytes(left)));
         rig.sweep(&mut buffer, 1, &stream)?;
         assert_eq!(manager.budget(FIRST)?, rig.bytes(left));
+        manager.set_budget(SECOND, rig.bytes(20))?;
         rig.driver().set("memory=1GiB");
         manager.set_budget(FIRST, rig.bytes(32))?;
         rig.sweep(&mut buffer, 1, &stream)?;

@@ -174,8 +174,15 @@ impl Manager {
         let shared = self.shared();
         let mut state = shared.lock()?;
         state.engine.budget(device)?;
-        let budget_of =
-            |other| if other == device { Ok(bytes) } else { state.engine.budget(other) };
+        // Another device may have shrunk to less than could be asked for.
+        let least = self.page_size() * shared.abilities.min_frames;
+        let budget_of = |other| {
+            if other == device {
+                Ok(bytes)
+            } else {
+                state.engine.budget(other).map(|now| now.max(least))
+            }
+        };
         let budgets: Vec<u64> = self.devices().map(budget_of).collect::<Result<_>>()?;
         config::check_budgets(&budgets, self.page_size(), &shared.abilities)?;
         // Frames that an earlier, failed call left to free must go before more are allowed.
