@@ -13,6 +13,7 @@ cases! {
     each_driver_function_goes_on_failing: STAND_IN,
     a_lease_that_cannot_be_fenced_ends_later: STAND_IN,
     a_buffer_that_cannot_be_freed_is_freed_later: STAND_IN,
+    a_failed_prefetch_of_a_file_fails_no_later_lease: STAND_IN,
     pinned_memory_runs_out: STAND_IN | EXACT,
     a_card_with_no_memory_left_serves_in_place_or_refuses: STAND_IN | EXACT,
     a_pinned_limit_with_no_room_to_stage_is_an_error: STAND_IN,
@@ -50,13 +51,14 @@ fn check(rig: &Rig, buffer: &ManagedSlice<u64>, expected: &[u64]) -> Outcome {
     Ok(())
 }
 
-/// Every kind of allocation and migration. `arm` is called once the driver has started.
-fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl FnOnce()) -> Outcome {
+/// Every kind of allocation and migration. `arm` is called before the manager starts and after.
+fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl Fn(bool)) -> Outcome {
     let (_first, loaded) = rig.start(rig.builder(0).budget(rig.bytes(2)).devices([0, 1]))?;
     rig.delay(&loaded)?;
-    arm();
+    arm(false);
     let builder = || rig.builder(0).budget(rig.bytes(3)).prefetch("sequential").devices([0, 1]);
     let manager = retry(rig, || builder().build())?;
+    arm(true);
     let stream = retry(rig, || manager.stream())?;
     let mut expected = items.to_vec();
     let mut buffer = retry(rig, || manager.alloc_from_slice(items))?;
@@ -68,11 +70,9 @@ fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl FnOnce()
     retry(rig, || buffer.lease(..2, &second)?.release())?;
     retry(rig, || manager.set_budget(FIRST, rig.bytes(2)))?;
     retry(rig, || buffer.advise(..1, Advice::ReadMostly))?;
-    retry(rig, || match buffer.lease(.., &stream) {
-        // A driver that fails while the manager starts is taken for one that lacks this.
-        Err(error) if error.to_string().contains("cannot map host memory in place") => Ok(()),
-        lease => lease?.release(),
-    })?;
+    if rig.has(needs::IN_PLACE) {
+        retry(rig, || buffer.lease(.., &stream)?.release())?;
+    }
 
     let mapped = retry(rig, || manager.map_file::<u64>(file, 0, 4))?;
     let mut adopted = retry(rig, || manager.adopt(vec![0; 4]).map_err(|(error, _)| error))?;
@@ -91,13 +91,17 @@ fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl FnOnce()
 }
 
 /// Runs the scenario under a failure. Returns how many more things the driver holds after it.
-fn leaks_under(rig: &Rig, failure: Option<Failure>) -> Outcome<usize> {
+///
+/// A lasting failure begins after the start, or the driver would be taken to lack the function.
+fn leaks_under(rig: &Rig, lasting: bool, failure: Option<Failure>) -> Outcome<usize> {
     let (driver, items) = (rig.driver(), pattern(4 * rig.page, 0));
     let (file, before) = (rig.file(0, &items)?, driver.leaks().len());
     rig.tick();
-    let outcome = scenario(rig, file.path(), &items, || {
-        driver.clear_calls();
-        failure.into_iter().for_each(|failure| driver.fail(failure));
+    let outcome = scenario(rig, file.path(), &items, |started| {
+        if started == lasting {
+            driver.clear_calls();
+            failure.iter().for_each(|failure| driver.fail(failure.clone()));
+        }
     });
     driver.clear_failure();
     rig.kernels.unload();
@@ -106,8 +110,8 @@ fn leaks_under(rig: &Rig, failure: Option<Failure>) -> Outcome<usize> {
 }
 
 /// How often the scenario calls each function.
-fn census(rig: &Rig) -> Outcome<BTreeMap<&'static str, u64>> {
-    assert_eq!(leaks_under(rig, None)?, 0);
+fn census(rig: &Rig, lasting: bool) -> Outcome<BTreeMap<&'static str, u64>> {
+    assert_eq!(leaks_under(rig, lasting, None)?, 0);
     let mut counts = BTreeMap::new();
     rig.driver().calls().iter().for_each(|call| *counts.entry(call.name).or_default() += 1);
     Ok(counts)
@@ -117,7 +121,7 @@ fn census(rig: &Rig) -> Outcome<BTreeMap<&'static str, u64>> {
 fn fail_in_turn(rig: &Rig, lasting: bool, may_leak: &[&str]) -> Outcome {
     rig.allow(rig.bytes(3));
     let (every, mut wrong) = (std::env::var_os("UM_INJECT_ALL").is_some(), Vec::new());
-    for (function, count) in census(rig)? {
+    for (function, count) in census(rig, lasting)? {
         let stride = if every { 1 } else { count.div_ceil(2) };
         for nth in (stride.div_ceil(2)..=count).step_by(stride as usize) {
             let label = format!("call {nth} of {function}");
@@ -125,7 +129,7 @@ fn fail_in_turn(rig: &Rig, lasting: bool, may_leak: &[&str]) -> Outcome {
             let code = if nth % 3 == 0 { Code::OUT_OF_MEMORY } else { Code::UNKNOWN };
             let failure = Failure::of(function).nth(nth).code(code);
             let failure = if lasting { failure.until_cleared() } else { failure };
-            match leaks_under(rig, Some(failure)) {
+            match leaks_under(rig, lasting, Some(failure)) {
                 Ok(0) => {}
                 Ok(_) if may_leak.iter().any(|name| function.contains(name)) => rig.expect_leaks(),
                 Ok(leaks) => wrong.push(format!("{label}: {leaks} leaks")),
@@ -143,8 +147,8 @@ fn each_driver_call_fails_once(rig: &Rig) -> Outcome {
 }
 
 fn each_driver_function_goes_on_failing(rig: &Rig) -> Outcome {
-    // What these will not free cannot be freed.
-    fail_in_turn(rig, true, &["Destroy", "Free", "Release", "Unmap", "Unregister"])
+    // Memory cannot be freed without these.
+    fail_in_turn(rig, true, &["Current", "Destroy", "Free", "Release", "Unmap", "Unregister"])
 }
 
 fn a_lease_that_cannot_be_fenced_ends_later(rig: &Rig) -> Outcome {
@@ -174,6 +178,18 @@ fn a_buffer_that_cannot_be_freed_is_freed_later(rig: &Rig) -> Outcome {
     rig.driver().clear_failure();
     manager.synchronize()?;
     assert_eq!((manager.stats().resident_bytes, manager.stats().pinned_bytes), (0, 0));
+    Ok(())
+}
+
+fn a_failed_prefetch_of_a_file_fails_no_later_lease(rig: &Rig) -> Outcome {
+    let (manager, stream) = rig.start(rig.builder(FRAMES).pinned_limit(rig.bytes(4)))?;
+    let items = pattern(6 * rig.page, 0);
+    let file = rig.file(0, &items)?;
+    let mapped = manager.map_file::<u64>(file.path(), 0, items.len())?;
+    rig.driver().fail(Failure::of("cuMemcpyAsync"));
+    mapped.prefetch(.., FIRST)?;
+    rig.assert_kernels_see(&mapped, &items, 6, &stream);
+    assert!(rig.driver().clear_failure());
     Ok(())
 }
 

@@ -35,24 +35,29 @@ impl Shared {
                 self.check_mappable(&state, span.len())?;
             }
         }
-        let ticket = self.open(&mut state, device.into(), ranges, |state| {
-            let mut erased = ranges.iter().filter(|(_, access)| *access == Access::Overwrite);
-            erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))
-        })?;
+        let mut attempt = || {
+            let ticket = self.open(&mut state, device.into(), ranges, |state| {
+                let mut erased = ranges.iter().filter(|(_, access)| *access == Access::Overwrite);
+                erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))
+            })?;
+            let read = ranges.iter().fold(Ok(()), |read, &(span, _)| {
+                read.and(self.check_file_reads(&mut state, span, device))
+            });
+            Ok::<_, Error>(self.unless_failed(&mut state, ticket, read))
+        };
+        // A file read that failed may have been an earlier call's, whose cause has passed.
+        let ticket = attempt()?.or_else(|_| attempt()?)?;
 
         let mut fences = Fences::new();
-        let ordered = ranges
-            .iter()
-            .try_for_each(|&(span, access)| {
-                state.hazards.collect(span, access.writes(), Some(lane), &mut fences);
-                self.check_file_reads(&mut state, span, device)
-            })
-            .and_then(|()| match fences.as_slice() {
-                [] => Ok(()),
-                _ => self.unlocked(&mut state, || {
-                    fences.iter().try_for_each(|f| stream.queue().wait(f))
-                }),
-            });
+        for &(span, access) in ranges {
+            state.hazards.collect(span, access.writes(), Some(lane), &mut fences);
+        }
+        let ordered = match fences.as_slice() {
+            [] => Ok(()),
+            _ => {
+                self.unlocked(&mut state, || fences.iter().try_for_each(|f| stream.queue().wait(f)))
+            }
+        };
         self.unless_failed(&mut state, ticket, ordered)
     }
 

@@ -104,7 +104,7 @@ impl ManagedBackend {
     fn finish_hints(&self) {
         for lane in self.links.iter().flat_map(|link| [&link.inward, &link.outward]) {
             // A second failure means a lost context, which runs nothing more.
-            let _ = lane.synchronize().or_else(|_| lane.synchronize());
+            let _ = lane.synchronize().or_else(|_| lane.context.synchronize());
         }
     }
 }
