@@ -201,6 +201,10 @@ unsafe impl Backend for SimBackend {
         Ok(limits::default_budget(self.options.devices))
     }
 
+    fn budget_limit(&self) -> Option<u64> {
+        limits::memory()
+    }
+
     fn start(&mut self, setup: Setup) -> Result<()> {
         if self.started.is_some() {
             return Err(Error::invalid("the simulator has already been started"));

@@ -35,12 +35,16 @@ pub(crate) fn frames() -> u64 {
     map_count().div_ceil(64) * 16
 }
 
+/// The machine's memory, or the cgroup's limit if that is less.
+pub(crate) fn memory() -> Option<u64> {
+    let ram = sysconf(libc::_SC_PHYS_PAGES).map(|pages| pages * os_page() as u64);
+    let groups = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    groups.into_iter().filter_map(read_number).chain(ram).min()
+}
+
 /// A fixed figure, so that runs agree between machines, unless the devices would then take more
 /// than a quarter of the memory.
 pub(crate) fn default_budget(devices: usize) -> u64 {
-    let ram = sysconf(libc::_SC_PHYS_PAGES).map(|pages| pages * os_page() as u64);
-    let groups = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let memory = groups.into_iter().filter_map(read_number).chain(ram).min();
-    let share = memory.map_or(DEFAULT_BUDGET, |bytes| bytes / 4 / devices as u64);
+    let share = memory().map_or(DEFAULT_BUDGET, |bytes| bytes / 4 / devices as u64);
     1 << share.clamp(1, DEFAULT_BUDGET).ilog2()
 }

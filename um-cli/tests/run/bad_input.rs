@@ -16,6 +16,8 @@ fn bad_flags() {
         ("sweep --size 1PiB --budget 50%", "this machine"),
         ("sweep --passes 0", "--passes"),
         ("sweep --budget 1", "budget"),
+        ("sweep --budget 1PiB", "a budget of 1 PiB is more than `sim` can hold"),
+        ("sweep --budget 15EiB --page-size 4GiB", "a budget of 15 EiB is more than"),
         ("sweep --budget 0%", "above 0"),
         ("sweep --budget nan%", "above 0"),
         ("sweep --size 1KiB --budget 50%", "the data has 1 KiB"),

@@ -134,6 +134,12 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// The budget to use when the user sets none: the free memory less headroom.
     fn default_budget(&self, device: Device) -> Result<u64>;
 
+    /// The most that all budgets may add up to, where going beyond it would not be an error that
+    /// the manager can recover from.
+    fn budget_limit(&self) -> Option<u64> {
+        None
+    }
+
     /// Called once, before any of the methods below.
     fn start(&mut self, setup: Setup) -> Result<()>;
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use crate::backend::{Backend, Capabilities};
-use crate::engine::Settings;
+use crate::engine::{MAX_PAGE_BYTES, Settings};
 use crate::policy::{self, Policy};
 use crate::prefetch::{self, Prefetcher};
 use crate::{Device, Error, Result, format_size};
@@ -118,7 +118,7 @@ impl Config {
                 )));
             }
         };
-        check_budgets(&budgets, page_bytes, &abilities)?;
+        check_budgets(&budgets, page_bytes, backend)?;
         Ok(Settings {
             page_bytes,
             budgets,
@@ -139,14 +139,23 @@ fn derive_page_bytes(budgets: &[u64], abilities: &Capabilities) -> u64 {
     let least = budgets.iter().copied().min().unwrap_or(0);
     let ample = 1 << (least / AMPLE_FRAMES).max(1).ilog2();
     let few_enough = total(budgets).div_ceil(abilities.max_frames).next_power_of_two();
+    let few_enough = few_enough.min(MAX_PAGE_BYTES);
     abilities.best_page_bytes.min(ample).max(few_enough).max(abilities.min_page_bytes)
 }
 
-pub(super) fn check_budgets(
-    budgets: &[u64],
-    page_bytes: u64,
-    abilities: &Capabilities,
-) -> Result<()> {
+pub(super) fn check_budgets(budgets: &[u64], page_bytes: u64, backend: &dyn Backend) -> Result<()> {
+    let abilities = backend.capabilities();
+    let most = abilities.max_frames.saturating_mul(MAX_PAGE_BYTES);
+    let most = backend.budget_limit().map_or(most, |limit| limit.min(most));
+    if total(budgets) > most {
+        return Err(Error::invalid(format!(
+            "a budget of {}{} is more than `{}` can hold on this machine; give at most {}",
+            format_size(total(budgets)),
+            if budgets.len() > 1 { " over all devices" } else { "" },
+            backend.name(),
+            format_size(most),
+        )));
+    }
     let page = format_size(page_bytes);
     let least = page_bytes.saturating_mul(abilities.min_frames);
     if let Some(budget) = budgets.iter().find(|budget| **budget < least) {

@@ -184,7 +184,7 @@ impl Manager {
             }
         };
         let budgets: Vec<u64> = self.devices().map(budget_of).collect::<Result<_>>()?;
-        config::check_budgets(&budgets, self.page_size(), &shared.abilities)?;
+        config::check_budgets(&budgets, self.page_size(), &*shared.backend)?;
         // Frames that an earlier, failed call left to free must go before more are allowed.
         shared.drain(&mut state)?;
         shared.apply_patiently(&mut state, &Input::SetBudget(device, bytes), |_| Ok(()))?;
