@@ -161,8 +161,7 @@ impl Builder {
         let backend = or_variable(self.backend, "UM_BACKEND", str::parse)?.unwrap_or_default();
         config.budget = or_variable(config.budget, "UM_BUDGET", parse_size)?;
         config.synchronous =
-            or_variable(self.synchronous, "UM_SYNCHRONOUS", |text| Ok(text != "0"))?
-                .unwrap_or(false);
+            or_variable(self.synchronous, "UM_SYNCHRONOUS", parse_switch)?.unwrap_or(false);
         // A misspelt name is reported before the driver takes its time to start.
         if config.policy.make.is_none() && config.prefetch.make.is_none() {
             config.advisers()?;
@@ -210,6 +209,14 @@ fn or_variable<T>(
     }
 }
 
+fn parse_switch(text: &str) -> Result<bool> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Ok(true),
+        "0" | "false" | "off" | "no" => Ok(false),
+        _ => Err(Error::invalid(format!("{text:?} is neither on nor off; write 1 or 0"))),
+    }
+}
+
 fn recording_from_environment() -> Option<PathBuf> {
     static RECORDINGS: AtomicUsize = AtomicUsize::new(0);
     let mut path = std::env::var_os("UM_RECORD").filter(|path| !path.is_empty())?;
@@ -218,4 +225,13 @@ fn recording_from_environment() -> Option<PathBuf> {
         earlier => path.push(format!(".{}", earlier + 1)),
     }
     Some(path.into())
+}
+
+#[test]
+fn a_switch_is_on_only_when_it_says_so() {
+    assert_eq!(
+        ["1", "True", "0", "false", " OFF"].map(|text| parse_switch(text).unwrap()),
+        [true, true, false, false, false]
+    );
+    assert!(parse_switch("maybe").unwrap_err().to_string().contains("write 1 or 0"));
 }

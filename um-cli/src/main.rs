@@ -18,7 +18,11 @@ use clap::{Parser, Subcommand};
 
 /// Buffers larger than the GPU, paged under a hard budget.
 #[derive(Parser)]
-#[command(name = "um", version)]
+#[command(
+    name = "um",
+    version,
+    after_help = "To see it work, with or without a GPU: um run kmeans"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -26,7 +26,7 @@ pub struct Args {
     /// The prefetcher [default: a recording's own, else none]
     #[arg(long, value_name = "NAME", long_help = prefetch_help())]
     prefetch: Option<String>,
-    /// [default: a recording's own, 4KiB for addresses, 2MiB for page ids]
+    /// A power of two [default: a recording's own, 4KiB for addresses, 2MiB for page ids]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     page_size: Option<u64>,
     /// The pipeline depth [default: a recording's own, else 0]

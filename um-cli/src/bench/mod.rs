@@ -30,7 +30,7 @@ use crate::work::check_fits;
 /// Budgets are whole multiples of this, so that every fraction of one that a case uses is whole rows.
 const BUDGET_STEP: u64 = 1 << 20;
 
-/// Measures paging against its baselines and the floor that the link allows.
+/// Measure paging against its baselines and the floor that the link allows.
 #[derive(clap::Args)]
 pub struct Args {
     /// The cases to run [default: all but beyond-card]

@@ -13,7 +13,7 @@ use um::{Backend, Builder, Error, ErrorKind, Result};
 
 use crate::output;
 
-/// Describes the driver and the GPUs, and says which back end um uses and why.
+/// Describe the driver and the GPUs, and say which back end um uses and why.
 #[derive(clap::Args)]
 pub struct Args {
     /// Run a short self-test of this back end instead: sim, cuda, cuda-managed or auto

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use clap::ValueEnum;
 use um::{Backend, Builder, Error, Manager, Result, format_size};
@@ -70,7 +71,8 @@ pub fn build_aloud(builder: Builder) -> Result<Manager> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Paging")]
 pub struct Flags {
-    /// Device memory to use: a size, or a share of the data such as 80%
+    /// Device memory to use: a size, or a share of the data such as 80% [default: what is free; 1GiB
+    /// on sim; 50% if no data or size is given]
     #[arg(long, global = true, value_name = "SIZE", value_parser = budget)]
     pub budget: Option<Budget>,
     #[command(flatten)]
@@ -151,6 +153,15 @@ pub fn size(text: &str) -> Result<u64> {
         0 => Err(Error::invalid("the size must be above 0, such as 64MiB")),
         bytes => Ok(bytes),
     }
+}
+
+/// Reads a count above 0.
+pub fn count<N: FromStr + Default + PartialEq>(text: &str) -> Result<N> {
+    let count = text.trim().parse().ok().filter(|count| *count != N::default());
+    count.ok_or_else(|| {
+        let bits = 8 * size_of::<N>();
+        Error::invalid(format!("it must be a whole number from 1 up, within {bits} bits"))
+    })
 }
 
 /// Rounds `--size` down to whole rows.

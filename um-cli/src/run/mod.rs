@@ -15,8 +15,9 @@ use um::Result;
 
 use crate::output;
 
-/// Runs a workload over data that is larger than the budget.
+/// Run a workload over data that is larger than the budget
 #[derive(clap::Args)]
+#[command(subcommand_value_name = "WORKLOAD", subcommand_help_heading = "Workloads")]
 pub struct Args {
     #[command(subcommand)]
     workload: Workload,

@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use clap::value_parser;
 use um::{Dataset, Error, Result};
 
-use super::flags::{Flags, size, whole_rows};
+use super::flags::{Flags, count, size, whole_rows};
 use super::report::{Outcome, Report};
 use super::session::{Origin, Session};
 use crate::generate::{COLUMNS, blob_word};
@@ -27,7 +26,7 @@ pub struct KnnArgs {
     #[arg(long, value_name = "NAME")]
     query_tensor: Option<String>,
     /// How many neighbours to find for each query
-    #[arg(short, long, default_value_t = 10, value_parser = value_parser!(u32).range(1..))]
+    #[arg(short, long, default_value_t = 10, value_parser = count::<u32>)]
     k: u32,
 }
 
@@ -43,10 +42,10 @@ pub struct KmeansArgs {
     #[arg(long, conflicts_with_all = ["data", "tensor"], value_parser = size)]
     size: Option<u64>,
     /// How many clusters to form
-    #[arg(short, long, default_value_t = 8, value_parser = value_parser!(u32).range(1..))]
+    #[arg(short, long, default_value_t = 8, value_parser = count::<u32>)]
     k: u32,
     /// How many assignments to make
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 5, value_name = "N", value_parser = count::<u64>)]
     iters: u64,
 }
 

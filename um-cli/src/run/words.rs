@@ -1,11 +1,10 @@
 //! `um run sweep` and `um run gather`, over a buffer whose word i holds i. Each checks its checksum
 //! against a closed form, so a lost or stale byte fails the run.
 
-use clap::value_parser;
 use rayon::prelude::*;
 use um::Result;
 
-use super::flags::{Flags, size, whole_rows};
+use super::flags::{Flags, count, size, whole_rows};
 use super::report::{Outcome, Report};
 use super::session::{Origin, Session};
 use crate::generate::zipf_pick;
@@ -20,7 +19,7 @@ pub struct SweepArgs {
     #[arg(long, value_parser = size)]
     size: Option<u64>,
     /// How many times to read it
-    #[arg(long, default_value_t = 4, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 4, value_name = "N", value_parser = count::<u64>)]
     passes: u64,
     /// Add 1 to each word after reading it
     #[arg(long)]
@@ -33,7 +32,7 @@ pub struct GatherArgs {
     #[arg(long, value_parser = size)]
     size: Option<u64>,
     /// How many rows to pick
-    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 10_000, value_name = "N", value_parser = count::<u64>)]
     rows: u64,
     /// The skew towards the first rows; 0 is uniform
     #[arg(long, value_name = "ALPHA", default_value_t = 1.0, value_parser = skew)]

@@ -15,6 +15,7 @@ fn bad_flags() {
         ("sweep --size 15EiB --budget 1MiB", "this machine"),
         ("sweep --size 1PiB --budget 50%", "this machine"),
         ("sweep --passes 0", "--passes"),
+        ("sweep --passes 0", "a whole number from 1 up"),
         ("sweep --budget 1", "budget"),
         ("sweep --budget 1PiB", "a budget of 1 PiB is more than `sim` can hold"),
         ("sweep --budget 15EiB --page-size 4GiB", "a budget of 15 EiB is more than"),
