@@ -54,7 +54,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     program(Builder::new().policy("lru").record(recording.path()))?;
 
     let replayed = Replay::new()
-        .custom_policy("last-in", || Ok(Box::<LastIn>::default()))
+        .custom_policy("last-in", LastIn::default)
         .policy("lru")
         .policy("belady")
         .run(Trace::open(recording.path())?)?

@@ -1,4 +1,22 @@
 //! Buffers larger than the GPU, paged under a hard budget and a policy of your choice.
+//!
+//! A [`Builder`] makes a [`Manager`], which owns the budget and makes each [`ManagedBuffer`]. Host
+//! code uses a buffer through a [`View`], and a kernel through a [`Lease`]; [`ManagedSlice`] has the
+//! methods for both. Kernels are launched with [`cuda`] on a GPU, and with [`sim`] anywhere.
+//!
+//! ```
+//! let manager = um::Builder::new().backend(um::Backend::Sim).budget(1 << 20).build()?;
+//! let stream = manager.stream()?;
+//! let mut data = manager.alloc::<u32>(1 << 19)?; // twice the budget
+//!
+//! for chunk in data.chunks_mut(1, &stream)? {
+//!     um::sim::launch(&stream, &mut chunk?, |items| items.fill(7))?;
+//! }
+//! assert_eq!(data.read(..)?[1000], 7);
+//! # um::Result::Ok(())
+//! ```
+//!
+//! `docs/guide.md` in the repository is the user's guide.
 
 #[cfg(doctest)]
 mod borrowing;
@@ -9,15 +27,24 @@ mod global;
 mod host;
 
 pub use builder::Builder;
+#[doc(no_inline)]
+pub use bytemuck::{Pod, Zeroable};
 pub use choice::Backend;
 pub use dataset::{Dataset, Element};
 pub use global::{StaticBuffer, global, set_global};
+// For the C and Python bindings. No public signature has it.
+#[doc(hidden)]
+pub use um_core::Access;
 pub use um_core::{
-    Access, Advice, Chunks, ChunksMut, Device, Error, ErrorKind, Event, EventKind, Lease, LeaseMut,
+    Advice, Chunks, ChunksMut, Device, Error, ErrorKind, Event, EventKind, Lease, LeaseMut,
     Location, ManagedBuffer, ManagedSlice, Manager, Pitched, Request, RequestMut, Requests,
     Residence, Result, SharedBuffer, Stats, Stream, SubSlice, SubSliceMut, View, ViewMut,
     format_size, parse_size, policy, prefetch,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;
 
 /// The simulator's kernels and settings.
 pub mod sim {

@@ -28,7 +28,7 @@ fn what_raw_pointers_write_is_never_zeroed_or_lost() {
                 let mut lease = buffer.lease_mut(.., &stream).unwrap();
                 increment(&stream, lease.as_mut_ptr(), len);
                 drop(lease);
-                manager.alloc::<u8>(100).unwrap().lease_overwrite(.., &stream).unwrap();
+                drop(manager.alloc::<u8>(100).unwrap().lease_overwrite(.., &stream).unwrap());
                 buffer.evict(..).unwrap();
                 manager.synchronize().unwrap();
                 assert_all(host(), 7);
@@ -148,7 +148,7 @@ fn random_uses_agree_with_a_plain_copy() {
                         bump(&mut plain[head]);
                     }
                     2 => {
-                        buffer.lease_overwrite(range.clone(), stream).unwrap();
+                        drop(buffer.lease_overwrite(range.clone(), stream).unwrap());
                         plain[range].fill(0);
                     }
                     3 => [&mut *buffer.write(range.clone()).unwrap(), &mut plain[range]]

@@ -19,12 +19,12 @@ fn a_lease_is_one_prefetch_and_its_victims_go_to_the_host_once() {
     let lanes = driver.calls_of("cuMemPrefetchAsync");
     assert!(lanes.iter().all(|call| ![0, 1, 2, stream.handle()].contains(&call.args[4])));
     assert_eq!(hints(&driver, &buffer), ["0..3 to gpu0"]);
-    buffer.lease(pages(0..4), &stream).unwrap();
+    drop(buffer.lease(pages(0..4), &stream).unwrap());
     assert_eq!(hints(&driver, &buffer), ["3..4 to gpu0"]);
 
     // Page 0 is dirty and page 3 is clean, and the driver must be told to move both.
-    buffer.lease(pages(1..3), &stream).unwrap();
-    buffer.lease(pages(4..6), &stream).unwrap();
+    drop(buffer.lease(pages(1..3), &stream).unwrap());
+    drop(buffer.lease(pages(4..6), &stream).unwrap());
     assert_eq!(hints(&driver, &buffer), ["0..1 to host", "3..4 to host", "4..6 to gpu0"]);
 }
 
@@ -36,7 +36,7 @@ fn a_host_read_takes_the_pages_unless_they_are_read_mostly() {
     increment_pages(&mut buffer, 0..4, &stream);
     buffer.advise(pages(2..4), Advice::ReadMostly).unwrap();
     assert_all(&buffer.read(..).unwrap(), 2);
-    buffer.lease(.., &stream).unwrap();
+    drop(buffer.lease(.., &stream).unwrap());
     let expected = ["0..4 to gpu0", "2..4 +read-mostly", "0..4 to host", "0..2 to gpu0"];
     assert_eq!(hints(&driver, &buffer), expected);
 }
@@ -48,7 +48,7 @@ fn scattered_victims_go_in_one_batch_where_the_driver_has_it() {
         let driver = driver(settings);
         let manager = builder(4).build().unwrap();
         let (mut buffer, stream) = (ones(&manager, 4), manager.stream().unwrap());
-        buffer.lease(.., &stream).unwrap();
+        drop(buffer.lease(.., &stream).unwrap());
         increment_pages(&mut buffer, 1..2, &stream);
         buffer.prefetch(.., Location::Host).unwrap();
         assert_eq!(hints(&driver, &buffer), ["0..4 to gpu0", "1..2 to host"]);

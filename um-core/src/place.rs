@@ -6,7 +6,7 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Device(pub usize);
 
-/// A memory that can hold a copy of a buffer's bytes.
+/// A memory that can hold a copy of a buffer's bytes. There will be no third kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Location {
     /// Host memory, or the file or adopted memory that is the buffer's home.

@@ -6,7 +6,8 @@ use crate::{Error, Result};
 /// Fractions of a byte round down.
 ///
 /// ```
-/// assert_eq!(um_core::parse_size("1.5 KiB")?, 1536);
+/// # use um_core as um;
+/// assert_eq!(um::parse_size("1.5 KiB")?, 1536);
 /// # um_core::Result::Ok(())
 /// ```
 pub fn parse_size(text: &str) -> Result<u64> {

@@ -44,8 +44,15 @@ pub fn cudarc_stream(stream: &Stream) -> Result<Arc<CudaStream>> {
     })
 }
 
+mod sealed {
+    pub trait Sealed {}
+
+    impl<T> Sealed for um_core::Lease<'_, T> {}
+    impl<T> Sealed for um_core::LeaseMut<'_, T> {}
+}
+
 /// Turns a lease into one that goes wherever a cudarc slice goes.
-pub trait IntoCuda {
+pub trait IntoCuda: sealed::Sealed {
     /// [`CudaLease`] or [`CudaLeaseMut`].
     type Output;
 
@@ -58,6 +65,7 @@ pub trait IntoCuda {
 /// It is meant for its own stream. A safe call on another stream is fenced, by waiting on the host.
 /// A kernel must be launched on the lease's own stream: cudarc does not show us which one it uses.
 #[derive(Debug)]
+#[must_use = "it ends when it is dropped"]
 pub struct CudaLease<'a, T> {
     lease: Lease<'a, T>,
     handle: Handle,
@@ -65,6 +73,7 @@ pub struct CudaLease<'a, T> {
 
 /// A write lease as a cudarc slice. See [`CudaLease`].
 #[derive(Debug)]
+#[must_use = "it ends when it is dropped"]
 pub struct CudaLeaseMut<'a, T> {
     lease: LeaseMut<'a, T>,
     handle: Handle,

@@ -1,4 +1,6 @@
-//! The CUDA back ends of um. Programs use them through the `um` crate.
+//! The CUDA back ends of um.
+//!
+//! This crate is internal, and may change in any release. Programs use `um::cuda`.
 //!
 //! Every driver call goes through cudarc. Nothing is loaded until a back end is opened, and a
 //! missing or old driver is an error value.

@@ -3,6 +3,8 @@
 //! The `libum` package links this as `libum.so` and `libum.a`. `include/um.h` is generated from these
 //! sources, so the comments on exported items are written for C. The header's opening comment, kept
 //! in `cbindgen.toml`, is the safety contract of every `unsafe` function here.
+//!
+//! The header is stable. As a Rust crate this one is internal, and may change in any release.
 
 mod args;
 mod buffer;

@@ -10,8 +10,11 @@
 //!     Replay::new().policy("lru").policy("belady").capacity(Capacity::Pages(80)).run(trace)?;
 //! let misses: Vec<u64> = results.outcomes.iter().map(|outcome| outcome.misses).collect();
 //! assert_eq!(misses, [300, 140]);
-//! # Ok::<(), um_core::Error>(())
+//! # um_lab::Result::Ok(())
 //! ```
+//!
+//! [`Error`], [`policy`] and [`prefetch`] are the same items as in the `um` crate, so one policy
+//! serves for replay and for a live manager.
 
 #![forbid(unsafe_code)]
 
@@ -28,3 +31,4 @@ pub use capacity::Capacity;
 pub use cost::CostModel;
 pub use replay::{Outcome, Replay, Results, policy_names};
 pub use trace::{Format, Trace};
+pub use um_core::{Error, ErrorKind, Result, policy, prefetch};

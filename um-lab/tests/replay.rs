@@ -86,7 +86,7 @@ fn a_hostile_policy_gives_an_error_or_costs_time() {
         (|| panic!("on purpose"), "panicked: on purpose"),
     ];
     for (answer, problem) in cases {
-        let replay = at(4).custom_policy("hostile", move || Ok(Box::new(Hostile(answer))));
+        let replay = at(4).custom_policy("hostile", move || Hostile(answer));
         for replay in [replay.clone(), replay.clone().policy("lru")] {
             let error = replay.run(cycle(10, 2)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Policy);
@@ -100,7 +100,7 @@ fn a_hostile_policy_gives_an_error_or_costs_time() {
         assert!(results.warnings[0].contains("worked around"));
     }
     let unmade =
-        at(4).custom_policy("unmade", || Err(Error::new(ErrorKind::Policy, "no such class")));
+        at(4).try_custom_policy("unmade", || Err(Error::new(ErrorKind::Policy, "no such class")));
     assert!(unmade.run(cycle(10, 2)).unwrap_err().to_string().contains("no such class"));
 }
 
@@ -145,7 +145,7 @@ fn the_report_stands_alone_and_keeps_names_as_text() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("r.html");
     let trace = Trace::from_reader("<img src='x'>", Cursor::new("1\n2\n3\n1\n2\n3\n"));
-    let replay = at(2).custom_policy("<script>", || um_core::policy::by_name("lru"));
+    let replay = at(2).try_custom_policy("<script>", || um_lab::policy::by_name("lru"));
     replay.report(&path).run(trace).unwrap();
     let html = std::fs::read_to_string(path).unwrap();
     for forbidden in ["<script", "<img", "<link", "http", "url(", "NaN"] {

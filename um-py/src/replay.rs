@@ -139,7 +139,7 @@ fn run(plan: Plan, failure: &Failure) -> um::Result<um_lab::Results> {
                 um_lab::policy_names().fold(replay, Replay::policy)
             }
             None => replay.policy(&name),
-            Some(make) => replay.custom_policy(name, move || {
+            Some(make) => replay.try_custom_policy(&name, move || {
                 let object = attempt(&failure, |py| make.call0(py))
                     .ok_or_else(|| Error::new(ErrorKind::Policy, "the policy raised"))?;
                 Ok(Box::new(Scripted { object, failure: failure.clone() }))

@@ -6,7 +6,7 @@
 //! raises `SIGSEGV`, and waits while a service thread runs the engine. Kernels are closures on
 //! stream threads.
 //!
-//! Programs use it through the `um` crate.
+//! This crate is internal, and may change in any release. Programs use `um::sim`.
 
 mod access;
 mod backend;

@@ -16,6 +16,7 @@ const CHUNKS_IN_BUDGET: u64 = 32;
 const MAX_CHUNK_BYTES: u64 = 64 << 20;
 
 /// Read leases on successive chunks of whole rows. See [`ManagedSlice::chunks`].
+#[derive(Debug)]
 #[must_use]
 pub struct Chunks<'a, T> {
     slice: ManagedSlice<T>,
@@ -27,6 +28,7 @@ pub struct Chunks<'a, T> {
 }
 
 /// Write leases on successive chunks of whole rows. See [`ManagedSlice::chunks_mut`].
+#[derive(Debug)]
 #[must_use]
 pub struct ChunksMut<'a, T> {
     chunks: Chunks<'a, T>,

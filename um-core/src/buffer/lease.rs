@@ -13,6 +13,7 @@ use crate::{Manager, Result};
 ///
 /// Taking it starts the copies and makes the stream wait for them. Queue the kernels, then drop it:
 /// there is no need to wait, because its pages are reused only after the work queued by then.
+#[must_use = "it ends when it is dropped"]
 pub struct Lease<'a, T> {
     open: Arc<OpenLease>,
     address: u64,
@@ -21,6 +22,7 @@ pub struct Lease<'a, T> {
 }
 
 /// A stream's right to read and write a range on its device. It derefs to [`Lease`].
+#[must_use = "it ends when it is dropped"]
 pub struct LeaseMut<'a, T>(Lease<'a, T>, PhantomData<&'a mut [T]>);
 
 impl<T> Lease<'_, T> {
@@ -109,6 +111,21 @@ impl<T> Request<'_, T> {
 impl<T> RequestMut<'_, T> {
     pub(super) fn new(part: Result<(Part, Range<usize>)>) -> Self {
         Self(Request::new(part), PhantomData)
+    }
+}
+
+impl<T> fmt::Debug for Request<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.part {
+            Ok((part, range)) => write!(f, "Request({:?} {range:?})", part.access),
+            Err(error) => write!(f, "Request({error})"),
+        }
+    }
+}
+
+impl<T> fmt::Debug for RequestMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

@@ -253,7 +253,7 @@ impl<T: Pod> ManagedSlice<T> {
         if shared.abilities.coherent && !self.allocation.exposed.load(SeqCst) {
             // No fault will tell us of the first touch, so the zeros are made now.
             let (allocation, span) = (self.allocation.clone(), self.allocation.span);
-            View::<u8>::open(Part { allocation, span, access: Access::Read })?;
+            drop(View::<u8>::open(Part { allocation, span, access: Access::Read })?);
             self.allocation.exposed.store(true, SeqCst);
         }
         Ok((base + self.span.offset()) as *mut T)

@@ -15,6 +15,7 @@ use crate::backend::Home;
 use crate::{Access, Error, ErrorKind, Result};
 
 /// Host access to read a range. It derefs to `[T]`, and system calls can use it.
+#[must_use = "it ends when it is dropped"]
 pub struct View<'a, T> {
     items: NonNull<[T]>,
     part: Part,
@@ -25,6 +26,7 @@ pub struct View<'a, T> {
 }
 
 /// Host access to read and write a range. It derefs to `[T]`, and system calls can use it.
+#[must_use = "it ends when it is dropped"]
 pub struct ViewMut<'a, T>(View<'a, T>, PhantomData<&'a mut [T]>);
 
 // SAFETY: a view acts as a `&[T]`, or as a `&mut [T]` inside `ViewMut`, and any thread may end it.

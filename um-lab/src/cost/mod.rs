@@ -13,7 +13,7 @@ pub(crate) use export::Export;
 pub(crate) use timeline::{Pace, Timeline};
 
 /// What a card's copies, remaps, faults and kernels cost. The default is [`CostModel::h200`].
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CostModel {
     pub(crate) link: Link,
     compute_rate: Option<f64>,

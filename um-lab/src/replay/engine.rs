@@ -57,7 +57,7 @@ pub(super) fn play(
         Ok((policy, (common.prefetch.make)()?))
     })?;
     let pace = if recorded.is_some() { Pace::Ahead } else { Pace::Stalling };
-    let mut timeline = Timeline::new(common.cost, pace, &engine, export);
+    let mut timeline = Timeline::new(common.cost.clone(), pace, &engine, export);
     let mut effects = Effects::new(common.page_bytes);
     script.each_record(&mut |record| {
         let input = &record.input;

@@ -66,9 +66,18 @@ impl Replay {
     /// In plain demand replay a wrong victim or a panic ends the replay with an error of kind
     /// [`Policy`](um_core::ErrorKind::Policy). The engine works around them, as it does live, and
     /// counts them in [`Outcome::policy_errors`].
-    pub fn custom_policy(
+    pub fn custom_policy<P: Policy + 'static>(
+        self,
+        name: &str,
+        make: impl Fn() -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.try_custom_policy(name, move || Ok(Box::new(make())))
+    }
+
+    /// Like [`custom_policy`](Self::custom_policy), where making one can fail. That ends the replay.
+    pub fn try_custom_policy(
         mut self,
-        name: impl Into<String>,
+        name: &str,
         make: impl Fn() -> Result<Box<dyn Policy>> + Send + Sync + 'static,
     ) -> Self {
         self.policies.push(Ok(Candidate { name: name.into(), kind: Kind::Live(Arc::new(make)) }));
@@ -88,11 +97,12 @@ impl Replay {
     }
 
     /// Sets a prefetcher of your own, with any name but `none`.
-    pub fn custom_prefetch(
+    pub fn custom_prefetch<P: Prefetcher + 'static>(
         mut self,
-        name: impl Into<String>,
-        make: impl Fn() -> Result<Box<dyn Prefetcher>> + Send + Sync + 'static,
+        name: &str,
+        make: impl Fn() -> P + Send + Sync + 'static,
     ) -> Self {
+        let make = move || Ok(Box::new(make()) as Box<dyn Prefetcher>);
         self.prefetch = Some(Ok(Prefetch { name: name.into(), make: Arc::new(make) }));
         self
     }

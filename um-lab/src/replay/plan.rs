@@ -165,7 +165,7 @@ impl Plan {
         Ok(Self {
             policies,
             capacities,
-            common: Common { page_bytes, prefetch, depth, seed, cost: replay.cost },
+            common: Common { page_bytes, prefetch, depth, seed, cost: replay.cost.clone() },
         })
     }
 

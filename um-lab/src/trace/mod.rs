@@ -66,6 +66,7 @@ impl FromStr for Format {
 }
 
 /// A trace to replay, not yet read. Its format and compression are detected from its content.
+#[must_use]
 pub struct Trace {
     name: String,
     source: Source,
