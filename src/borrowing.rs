@@ -6,7 +6,7 @@
 //! let (view, lease) = (buffer.read(..)?, buffer.lease(.., &stream)?);
 //! drop((view, lease));
 //! buffer.lease_mut(.., &stream)?.as_mut_ptr();
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A view under a write lease:
@@ -17,7 +17,7 @@
 //! let lease = buffer.lease_mut(.., &stream)?;
 //! let view = buffer.read(..)?;
 //! drop(lease);
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A write view under a read lease:
@@ -28,7 +28,7 @@
 //! let lease = buffer.lease(.., &stream)?;
 //! let view = buffer.write(..)?;
 //! drop(lease);
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A slice that outlives its view:
@@ -40,7 +40,7 @@
 //! let words: &[u32] = &view;
 //! drop(view);
 //! words.len();
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! Growth under a lease:
@@ -51,7 +51,7 @@
 //! let lease = buffer.lease(.., &stream)?;
 //! buffer.push(1)?;
 //! drop(lease);
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A buffer dropped under a chunk:
@@ -62,7 +62,7 @@
 //! let chunk = buffer.chunks(1, &stream)?.next();
 //! drop(buffer);
 //! drop(chunk);
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A mutable pointer from a read lease:
@@ -71,7 +71,7 @@
 //! # let manager = um::Builder::new().backend(um::Backend::Sim).build()?;
 //! # let (stream, mut buffer) = (manager.stream()?, manager.alloc::<u32>(8)?);
 //! buffer.lease(.., &stream)?.as_mut_ptr();
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A write through a read view:
@@ -80,7 +80,7 @@
 //! # let manager = um::Builder::new().backend(um::Backend::Sim).build()?;
 //! # let (stream, mut buffer) = (manager.stream()?, manager.alloc::<u32>(8)?);
 //! buffer.read(..)?[0] = 1;
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A simulator kernel that borrows:
@@ -90,7 +90,7 @@
 //! # let (stream, mut buffer) = (manager.stream()?, manager.alloc::<u32>(8)?);
 //! let mut count = 0;
 //! um::sim::launch(&stream, &buffer.lease(.., &stream)?, |words: &[u32]| count += words.len())?;
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! A view of a file's mapping in safe code:
@@ -99,5 +99,5 @@
 //! # let manager = um::Builder::new().backend(um::Backend::Sim).build()?;
 //! # let (stream, mut buffer) = (manager.stream()?, manager.alloc::<u32>(8)?);
 //! buffer.read_mapped(..)?;
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```

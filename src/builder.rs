@@ -20,7 +20,7 @@ use crate::{Backend, Device, Error, ErrorKind, Manager, Result, host, parse_size
 /// ```
 /// let manager = um::Builder::new().backend(um::Backend::Sim).budget(16 << 20).build()?;
 /// assert_eq!(manager.page_size(), 64 << 10);
-/// # um::Result::Ok(())
+/// # Ok::<(), um::Error>(())
 /// ```
 #[derive(Debug, Default)]
 #[must_use]

@@ -30,7 +30,7 @@ pub fn set_global(manager: Manager) -> Result<()> {
 /// # um::set_global(um::Builder::new().backend(um::Backend::Sim).build()?)?;
 /// COUNTS.get()?.write(..)?[7] += 1;
 /// assert_eq!(COUNTS.get()?.read(7..8)?[0], 1);
-/// # um::Result::Ok(())
+/// # Ok::<(), um::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct StaticBuffer<T> {

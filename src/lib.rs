@@ -13,7 +13,7 @@
 //!     um::sim::launch(&stream, &mut chunk?, |items| items.fill(7))?;
 //! }
 //! assert_eq!(data.read(..)?[1000], 7);
-//! # um::Result::Ok(())
+//! # Ok::<(), um::Error>(())
 //! ```
 //!
 //! `docs/guide.md` in the repository is the user's guide.

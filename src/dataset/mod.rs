@@ -29,7 +29,7 @@ use crate::{Error, ErrorKind, ManagedBuffer, Manager, Result};
 /// let table = um::Dataset::open("model.safetensors", Some("embeddings.word_embeddings.weight"))?;
 /// let first_row = table.read_rows(0..1)?;
 /// assert_eq!(first_row.len(), table.columns());
-/// # um::Result::Ok(())
+/// # Ok::<(), um::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Dataset {

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 /// ```
 /// # use um_core as um;
 /// assert_eq!(um::parse_size("1.5 KiB")?, 1536);
-/// # um_core::Result::Ok(())
+/// # Ok::<(), um_core::Error>(())
 /// ```
 pub fn parse_size(text: &str) -> Result<u64> {
     let malformed = || {

@@ -10,7 +10,7 @@
 //!     Replay::new().policy("lru").policy("belady").capacity(Capacity::Pages(80)).run(trace)?;
 //! let misses: Vec<u64> = results.outcomes.iter().map(|outcome| outcome.misses).collect();
 //! assert_eq!(misses, [300, 140]);
-//! # um_lab::Result::Ok(())
+//! # Ok::<(), um_lab::Error>(())
 //! ```
 //!
 //! [`Error`], [`policy`] and [`prefetch`] are the same items as in the `um` crate, so one policy
