@@ -188,6 +188,7 @@ def test_what_cannot_be_paged_is_refused(misuse):
     assert same(model.to(DEVICE), plain)
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
 def test_reaching_past_the_guard_is_an_exception():
     weight, thief = pair(PAGING)[0].experts, torch.ones(1, device=DEVICE)
     thief.data = weight.data

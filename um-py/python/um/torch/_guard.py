@@ -29,7 +29,12 @@ _PURE = frozenset(
     ]
 )
 _ADDRESS_TAKERS = frozenset(
-    [Tensor.data_ptr, Tensor.__dlpack__, Tensor.__cuda_array_interface__.__get__]
+    [
+        Tensor.data_ptr,
+        getattr(Tensor, "const_data_ptr", None),
+        Tensor.__dlpack__,
+        Tensor.__cuda_array_interface__.__get__,
+    ]
 )
 _HOST_READERS = frozenset([Tensor.tolist, Tensor.numpy, Tensor.__array__])
 _SET_DATA = Tensor.data.__set__
@@ -64,12 +69,7 @@ class PagedTensor(Tensor):
                 dtype=geometry.dtype,
                 device=block.site.device,
             )
-        # An extension, or a plain tensor whose `data` is set to this one, goes straight to the
-        # storage. It must get an exception there, not a null pointer.
-        with torch._C.DisableTorchFunctionSubclass():
-            torch._C._set_storage_data_ptr_access_error_msg(
-                self.untyped_storage()._cdata, _NO_ADDRESS
-            )
+        _bar_storage(self)
         self._block, self._geometry, self._plain = block, geometry, None
         self._part = block.buffer.part(*geometry.extent())
         return self
@@ -156,6 +156,19 @@ class PagedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._ordinary().__reduce_ex__(protocol)
+
+
+def _bar_storage(tensor: PagedTensor) -> None:
+    """Gives an exception, not a null pointer, to code that goes straight to the storage.
+
+    Extensions do, and so does a plain tensor whose `data` is set to a paged one.
+    """
+    if bar := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        with torch._C.DisableTorchFunctionSubclass():
+            bar(tensor.untyped_storage()._cdata, _NO_ADDRESS)
+    else:
+        # A build without CUDA can bar only writable pointers.
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def _use(tensor: PagedTensor, leases: list[_core.Lease]) -> Tensor:
