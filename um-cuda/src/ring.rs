@@ -17,12 +17,13 @@ use crate::context::Context;
 use crate::driver::{cu, on_host, twice};
 use crate::stream::{Event, Lane};
 
-/// Copies of this size reach nine tenths of the link's rate.
-const SLOT_BYTES: u64 = 2 << 20;
+/// A worker's slots must fit in its core's cache, or reading slows by a third; smaller copies than
+/// this slow the link.
+const SLOT_BYTES: u64 = 1 << 20;
 const LEAST_SLOT_BYTES: u64 = 4 << 10;
 /// Reading the page cache takes about this many threads to keep up with PCIe 5.
 const MAX_WORKERS: usize = 14;
-const SLOTS_PER_WORKER: u64 = 3;
+const SLOTS_PER_WORKER: u64 = 2;
 
 /// Pinned host memory, charged to the limit.
 pub(crate) struct Pinned {
