@@ -73,6 +73,7 @@ pub const CASES: &[Case] = {
         case("gather-uniform", Passes(Gather(Picks::Uniform), OneLease, 8), GATHER),
         case("gather-zipf", Passes(Gather(Picks::Zipf), OneLease, 8), GATHER),
         case("gather-scattered", Passes(Gather(Picks::ScatteredZipf), OneLease, 8), GATHER),
+        case("gather-sorted", Passes(Gather(Picks::Sorted), OneLease, 8), GATHER),
         case("file-registered", Passes(Read, RegisteredFile, 8), &[OverFloor(1.15)]),
         case("file-ring", Passes(Read, RingFile, 8), &[OverFloor(1.5)]),
         case("read-4", Passes(Read, Chunks, 16), &[OverFloor(1.1)]),

@@ -17,16 +17,22 @@ pub enum Picks {
     Zipf,
     /// Zipf's law, with the frequent rows anywhere.
     ScatteredZipf,
+    /// The uniform picks in the order of their rows, which spares the GPU's address translation.
+    Sorted,
 }
 
 impl Picks {
     pub fn draw(self, count: usize, rows: u64) -> Vec<u64> {
         let pick = |index| match self {
-            Self::Uniform => zipf_pick(1, index as u64, rows, 0.0),
+            Self::Uniform | Self::Sorted => zipf_pick(1, index as u64, rows, 0.0),
             Self::Zipf => zipf_pick(1, index as u64, rows, 1.0),
             Self::ScatteredZipf => random(2, zipf_pick(1, index as u64, rows, 1.0)) % rows,
         };
-        (0..count).into_par_iter().map(pick).collect()
+        let mut picks: Vec<u64> = (0..count).into_par_iter().map(pick).collect();
+        if self == Self::Sorted {
+            picks.par_sort_unstable();
+        }
+        picks
     }
 }
 
