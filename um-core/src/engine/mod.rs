@@ -22,6 +22,7 @@ mod lookahead;
 mod outbox;
 mod placement;
 mod pool;
+mod ring;
 mod table;
 
 use std::ops::Range;

@@ -98,7 +98,7 @@ impl Engine {
             self.pools[device.0].consult(|policy, _| policy.miss(page));
         }
         self.prepare(page, device, supply)?;
-        let Some(frame) = self.find_frame(device, need, supply)? else { return Ok(false) };
+        let Some(frame) = self.find_frame(page, device, need, supply)? else { return Ok(false) };
         self.conceal(page);
         if self.slot(page, device).state == State::Staged {
             self.write_back(page, device);
@@ -108,6 +108,7 @@ impl Engine {
         let pool = &mut self.pools[device.0];
         pool.loads = pool.loads.wrapping_add(1);
         let loaded_at = pool.loads;
+        pool.note_load(page);
         // The slot comes first, so that the successor of a policy that panics learns of the page.
         pool.edit(page, |slot| {
             *slot = Slot { state, frame, loaded_at, prefetched: !demand, heat: 0, ..*slot };
@@ -124,6 +125,7 @@ impl Engine {
 
     fn find_frame(
         &mut self,
+        page: Page,
         device: Device,
         need: Need,
         supply: &mut dyn Supply,
@@ -148,8 +150,16 @@ impl Engine {
         }
         if self.pools[device.0].spare.is_empty() {
             let spared = if need == Need::Lease { &[][..] } else { &self.last_faults };
-            if let Some(victim) = self.pools[device.0].victim(need != Need::Guess, spared) {
+            let (pool, urgent) = (&mut self.pools[device.0], need != Need::Guess);
+            let mut victim = pool.victim(urgent, spared);
+            // Faults remap the unified address in any case.
+            if self.last_faults.is_empty() {
+                victim = victim.and_then(|victim| pool.instead_of(victim, page, urgent));
+            }
+            if let Some(victim) = victim {
+                let streamed = pool.is_recent(victim);
                 self.evict(victim, device, supply)?;
+                self.pools[device.0].edit(victim, |slot| slot.streamed = streamed);
             }
         }
         Ok(self.pools[device.0].spare.pop())

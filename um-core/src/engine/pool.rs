@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::ring::Ring;
 use super::table::grown;
 use crate::policy::{self, Page, Policy, Setting};
 use crate::prefetch::Prefetcher;
@@ -37,6 +38,7 @@ impl State {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Slot {
     pub state: State,
+    /// Its frame, or the last one that it had.
     pub frame: u32,
     /// Open leases, whatever the state.
     pub pins: u32,
@@ -45,6 +47,8 @@ pub(super) struct Slot {
     /// The pool's `turn` when the page was last used or expected.
     pub kept_at: u32,
     pub prefetched: bool,
+    /// Whether it lost its last frame soon after getting it.
+    pub streamed: bool,
     /// How much of the page small leases have used in place, in 256ths.
     pub heat: u8,
     /// Set on the pages of the lease being opened, to find those that two ranges share.
@@ -71,6 +75,7 @@ pub(super) struct Pool {
     /// Counts leases and faults.
     pub turn: u32,
     pub errors: u64,
+    pub ring: Ring,
     paged: usize,
     paged_and_free: usize,
     preferred_and_free: BTreeSet<Page>,
@@ -100,6 +105,7 @@ impl Pool {
             // A new slot's `kept_at` of 0 must not look recent.
             turn: 2,
             errors: 0,
+            ring: Ring::default(),
             paged: 0,
             paged_and_free: 0,
             preferred_and_free: BTreeSet::new(),

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use um_core::backend::{Fault, RegionId};
+use um_core::backend::{Backing, Fault, RegionId, Step};
 use um_core::engine::{Engine, Input, RegionKind, Settings, Unlimited};
 use um_core::{Access, Device, EventKind, Location, policy, prefetch};
 
@@ -23,6 +23,8 @@ pub struct Pass {
     pub loads: u64,
     /// Loads that no prefetch had started.
     pub faults: u64,
+    /// Loads into another frame than the page had before.
+    pub remaps: u64,
     /// In units of one page's copy.
     pub time: f64,
 }
@@ -32,6 +34,7 @@ pub struct Pipeline {
     /// When each page's last copy or kernel ends.
     busy_until: HashMap<u64, f64>,
     exposed: HashSet<u64>,
+    mapped: HashMap<u64, Backing>,
     link: f64,
     kernels: f64,
 }
@@ -52,6 +55,7 @@ impl Pipeline {
             engine,
             busy_until: HashMap::new(),
             exposed: HashSet::new(),
+            mapped: HashMap::new(),
             link: 0.0,
             kernels: 0.0,
         }
@@ -84,6 +88,7 @@ impl Pipeline {
     pub fn run(&mut self, leases: &[Lease], compute: f64) -> Pass {
         let (before, start) = (self.engine.stats(), self.kernels);
         let each = compute / leases.len() as f64;
+        let mut remaps = 0;
         for lease in leases {
             let span = |pages: &Range<u64>| {
                 REGION.span(pages.start * PAGE, (pages.end - pages.start) * PAGE)
@@ -108,13 +113,20 @@ impl Pipeline {
             self.kernels = ready + each;
             self.busy_until.extend(pages().map(|page| (page, self.kernels)));
             self.engine.apply(&Input::Close(0), &mut Unlimited).unwrap();
-            self.engine.steps().for_each(drop);
+            for step in self.engine.steps() {
+                if let Step::Map { span, backing, .. } = step {
+                    for (page, frame) in span.split(PAGE).zip(backing) {
+                        remaps += u64::from(self.mapped.insert(page.start, frame) != Some(frame));
+                    }
+                }
+            }
         }
         let after = self.engine.stats();
         let faults = after.faults - before.faults;
         Pass {
             loads: faults + after.prefetches - before.prefetches,
             faults,
+            remaps,
             time: self.kernels - start,
         }
     }

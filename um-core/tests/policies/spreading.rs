@@ -17,7 +17,8 @@ fn check(name: &str, pipeline: &mut Pipeline, leases: &[Lease], least: u64, sett
         // A pass in which the ring forms or moves loads its pages twice.
         assert!(pass.loads <= least + 2 * RING, "{context}");
         assert!(pass.time <= 1.15 * pass.loads as f64, "{context} took {}", pass.time);
-        assert!(number == settled || pass.faults == 0, "{context}, {} late", pass.faults);
+        // Where the cycle starts again, the pages of one ring may wait for their old frames.
+        assert!(number == settled || pass.faults < RING, "{context}, {} late", pass.faults);
     }
     let steady: u64 = passes.iter().rev().take(4).map(|pass| pass.loads).sum();
     assert!(steady <= 4 * (least + RING), "{name}, least {least}: {steady} loads in four passes");
@@ -72,7 +73,7 @@ fn spreading_returns_after_other_work() {
         ] {
             let mut pipeline = Pipeline::new(capacity, "auto");
             pipeline.run(&before, 1.0);
-            check(name, &mut pipeline, &leases, pages - capacity, 5);
+            check(name, &mut pipeline, &leases, pages - capacity, 6);
         }
     }
 }
@@ -103,5 +104,15 @@ fn under_faults_alone_it_keeps_part_of_a_sweep_and_follows_a_move() {
         pipeline.touch(&pass.repeat(8));
         let loads = pipeline.touch(&pass.repeat(5));
         assert!(loads <= 5 * 128 * 5 / 4, "{loads} loads from page {first}");
+    }
+}
+
+#[test]
+fn a_steady_sweep_gives_each_page_its_old_frame() {
+    for (capacity, pages, width) in [(128, 141, 1), (256, 320, 1), (512, 640, 4), (512, 1024, 4)] {
+        let (mut pipeline, leases) = (Pipeline::new(capacity, "auto"), sweep(0..pages, width));
+        let passes = Vec::from_iter((0..8).map(|_| pipeline.run(&leases, 1.0)));
+        assert!(passes[1].remaps > 0 && passes[7].loads >= pages - capacity);
+        assert_eq!(passes[7].remaps, 0, "{pages} pages in {capacity}");
     }
 }

@@ -1,8 +1,8 @@
 //! Picks the pages of a cycle that stream, at even distances.
 //!
 //! It measures how many loads the last lap needed, and picks as many in this lap, as Bresenham's
-//! algorithm picks the steps of a line. It leans to pages that stream already, so an even set
-//! stays as it is.
+//! algorithm picks the steps of a line. It keeps the pages that stream already until it is some three
+//! picks off that line, so a fairly even set stays as it is and its pages can keep their mappings.
 
 #[derive(Default)]
 pub(super) struct Pacer {
@@ -61,7 +61,7 @@ impl Pacer {
         }
         let unit = self.unit();
         self.credit += unit.min(self.last.loads.into());
-        let picked = self.credit >= if streams_already { unit / 2 } else { unit };
+        let picked = self.credit >= if streams_already { -5 * unit / 2 } else { 3 * unit };
         if picked {
             self.credit -= unit;
         }
