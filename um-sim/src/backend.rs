@@ -20,7 +20,7 @@ use crate::access::Access;
 use crate::fork::Process;
 use crate::keys::Keys;
 use crate::mailbox::Mailbox;
-use crate::progress::{Lane, OWN_LANE, Progress};
+use crate::progress::{Lane, OWN_LANE, OWN_PROGRESS, Progress};
 use crate::region::{Layout, Region};
 use crate::service::Service;
 use crate::signal::{self, ROLE, Role};
@@ -223,6 +223,11 @@ unsafe impl Backend for SimBackend {
 
     fn check_process(&self) -> Result<()> {
         self.process.check()
+    }
+
+    fn is_in_kernel(&self) -> bool {
+        let machine = self.started.as_ref().map(|(machine, _)| machine);
+        machine.is_some_and(|machine| Arc::as_ptr(&machine.progress) == OWN_PROGRESS.get())
     }
 
     fn reserve(&self, id: RegionId, bytes: u64, home: Home) -> Result<Addresses> {

@@ -23,7 +23,8 @@ use crate::stream::SimStream;
 /// next `synchronize` reports [`ErrorKind::Kernel`](um_core::ErrorKind::Kernel).
 ///
 /// It fails if the stream is not the simulator's, or a lease was taken for another stream. As on a
-/// GPU, a kernel should not call its manager: the manager may be waiting for it.
+/// GPU, a kernel cannot call its manager, which may be waiting for it: views, leases and moves fail
+/// there with [`ErrorKind::Conflict`](um_core::ErrorKind::Conflict). It may drop buffers.
 ///
 /// ```
 /// # use um_core::{Config, Manager};

@@ -17,6 +17,8 @@ use crate::fork::Process;
 thread_local! {
     /// The lane that this thread runs, or 0.
     pub(crate) static OWN_LANE: Cell<u64> = const { Cell::new(0) };
+    /// What that lane belongs to.
+    pub(crate) static OWN_PROGRESS: Cell<*const Progress> = const { Cell::new(std::ptr::null()) };
 }
 
 /// What the streams of one back end share.
@@ -63,8 +65,7 @@ impl Progress {
     fn reach(&self, point: &Point) {
         let mut state = self.state.lock();
         while !point.has_passed() {
-            // A kernel that drops a buffer runs steps too, and cannot wait for itself.
-            if state.serving || OWN_LANE.get() != 0 {
+            if state.serving {
                 match state.overtaken.iter_mut().find(|old| old.lane.id == point.lane.id) {
                     Some(old) => old.count = old.count.max(point.count),
                     None => state.overtaken.push(point.clone()),

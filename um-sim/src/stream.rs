@@ -14,7 +14,7 @@ use um_core::backend::{Block, Fence, Queue, Signal};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
 use crate::backend::Machine;
-use crate::progress::{Lane, OWN_LANE};
+use crate::progress::{Lane, OWN_LANE, OWN_PROGRESS};
 use crate::signal::{ROLE, Role};
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -43,6 +43,7 @@ impl SimStream {
         let lane = stream.lane.clone();
         let run = move || {
             OWN_LANE.set(lane.id);
+            OWN_PROGRESS.set(Arc::as_ptr(&lane.progress));
             for job in jobs {
                 job();
                 lane.finish();

@@ -149,6 +149,12 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(())
     }
 
+    /// Whether this thread is one that runs the back end's kernels. The manager then waits for
+    /// nothing on it, and runs no step.
+    fn is_in_kernel(&self) -> bool {
+        false
+    }
+
     /// Reserves addresses for `bytes` (above 0), rounded up to whole pages. It commits no memory.
     fn reserve(&self, region: RegionId, bytes: u64, home: Home) -> Result<Addresses>;
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Span, Stream};
 use crate::engine::{Ranges, RegionKind};
-use crate::manager::Region;
+use crate::manager::{Region, hand_off};
 use crate::{Access, Device, Manager, Result};
 
 pub(super) struct Allocation {
@@ -48,6 +48,11 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if self.manager.shared().is_reentered() {
+            let mut same = Self::new(&self.manager, self.region.clone(), self.span);
+            same.adopted = self.adopted.take();
+            return hand_off(move || drop(same));
+        }
         if let Err(error) = self.manager.shared().free(&self.region, self.span) {
             tracing::warn!(%error, "a buffer could not be freed, and is kept");
             // A device may still be copying to or from it.

@@ -3,12 +3,10 @@
 //! The walk along the predicted order ends when enough pages are on their way to keep the link
 //! busy, and the next lease is covered. Resident pages on the way are kept from eviction.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use smallvec::SmallVec;
 
 use super::placement::Need;
-use super::pool::State;
+use super::pool::{State, survive};
 use super::{Engine, RegionKind, Supply};
 use crate::Device;
 use crate::policy::Page;
@@ -85,8 +83,7 @@ impl Engine {
 
         let (fetch, keep) = Default::default();
         let mut walk = Walk { engine: self, device, allowance, cover, horizon, fetch, keep };
-        let sound = !walk.wants_more()
-            || catch_unwind(AssertUnwindSafe(|| prefetcher.predict(&mut walk))).is_ok();
+        let sound = !walk.wants_more() || survive(|| prefetcher.predict(&mut walk)).is_some();
         let Walk { fetch, keep, .. } = walk;
         let pool = &mut self.pools[device.0];
         pool.return_prefetcher(prefetcher, sound);

@@ -184,7 +184,7 @@ impl Pool {
 
     /// Calls the policy. One that panics is replaced by LRU.
     pub fn consult<R>(&mut self, call: impl FnOnce(&mut dyn Policy, &[Slot]) -> R) -> Option<R> {
-        let answer = catch_unwind(AssertUnwindSafe(|| call(&mut *self.policy, &self.slots))).ok();
+        let answer = survive(|| call(&mut *self.policy, &self.slots));
         if answer.is_none() {
             self.errors += 1;
             if let Ok(mut lru) = policy::by_name("lru") {
@@ -200,7 +200,7 @@ impl Pool {
     /// Calls the prefetcher. One that panics is not called again.
     pub fn foresee<R>(&mut self, call: impl FnOnce(&mut dyn Prefetcher) -> R) -> Option<R> {
         let mut prefetcher = self.lend_prefetcher()?;
-        let answer = catch_unwind(AssertUnwindSafe(|| call(&mut *prefetcher))).ok();
+        let answer = survive(|| call(&mut *prefetcher));
         self.return_prefetcher(prefetcher, answer.is_some());
         answer
     }
@@ -266,5 +266,10 @@ impl Pool {
 
 /// Drops user code that has panicked once and may do so again.
 fn bury<T>(broken: T) {
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(broken)));
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(broken))).map_err(std::mem::forget);
+}
+
+/// Calls user code, and gives `None` if it panics. Dropping what it threw runs user code too.
+pub(super) fn survive<R>(call: impl FnOnce() -> R) -> Option<R> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(bury).ok()
 }

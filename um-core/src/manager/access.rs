@@ -65,7 +65,7 @@ impl Shared {
     pub fn close_lease(&self, ticket: u64, ranges: &Ranges, stream: &Stream) -> Result<()> {
         let _span = tracing::trace_span!("release", ?ranges).entered();
         self.backend.check_process()?;
-        let mut state = self.state.lock();
+        let mut state = self.enter()?;
         // Recording under the lock keeps each lane's fences in order in the hazard table.
         let ended = match stream.queue().record() {
             Ok(fence) if !self.synchronous => {
@@ -113,10 +113,11 @@ impl Shared {
         self.backend.check_process()?;
         // After an error the view stays open, which keeps leases off memory that is the host's.
         let ended = if self.abilities.concurrent { Ok(()) } else { self.backend.end_view(span) };
-        let mut state = self.state.lock();
+        let mut state = self.enter()?;
         state.or_later(ended, || Leftover::View(ticket, span))?;
         let ready_at = self.apply(&mut state, &Input::Close(ticket))?;
         if state.is_always_mapped(span) {
+            self.check_not_in_kernel().inspect_err(|_| self.wake_mover(&state))?;
             let mut hand_back = || {
                 self.drive(&mut state, ready_at)?;
                 self.settle(&mut state, self.whole_pages(span), true)
@@ -214,11 +215,11 @@ impl Shared {
     }
 
     pub fn residency(&self, span: Span, device: Device) -> Result<Vec<Residence>> {
-        self.state.lock().engine.residency(span, device)
+        self.enter()?.engine.residency(span, device)
     }
 
     pub fn buffer_stats(&self, buffer: Span) -> Stats {
-        let state = self.state.lock();
+        let state = self.enter_or_panic();
         Stats {
             resident_bytes: state.engine.resident_bytes(buffer),
             ..state.watchers.stats(buffer)

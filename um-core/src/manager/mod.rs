@@ -7,6 +7,7 @@ mod heap;
 mod host_pages;
 mod leftovers;
 mod mover;
+mod reentry;
 mod regions;
 mod shared;
 mod watchers;
@@ -19,6 +20,7 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 
 pub use self::config::{Choice, Config};
+pub(crate) use self::reentry::hand_off;
 pub(crate) use self::regions::{ALIGNMENT, Region};
 pub(crate) use self::shared::Shared;
 
@@ -89,6 +91,7 @@ impl Manager {
                 concealed_at: 0,
                 users_of_erased: Vec::new(),
             }),
+            in_engine: Default::default(),
             host_pages: Mutex::new(HostPages::new(page_bytes, config.host_limit)),
             progress: Default::default(),
             work: Default::default(),
@@ -162,7 +165,7 @@ impl Manager {
     /// The device's budget in effect, in bytes: whole pages, and less than was set if other programs
     /// have taken the card's memory.
     pub fn budget(&self, device: Device) -> Result<u64> {
-        self.shared().state.lock().engine.budget(device)
+        self.shared().enter()?.engine.budget(device)
     }
 
     /// Changes a device's budget. When it returns, the memory beyond it has been freed.
@@ -170,8 +173,10 @@ impl Manager {
     /// It fails with [`ErrorKind::OutOfDeviceMemory`] if more than that is leased, pinned or always
     /// mapped.
     pub fn set_budget(&self, device: Device, bytes: u64) -> Result<()> {
-        let _resizing = self.0.resizing.lock();
         let shared = self.shared();
+        // A caller that is refused must not first wait for another's change, which may wait for it.
+        drop(shared.lock()?);
+        let _resizing = self.0.resizing.lock();
         let mut state = shared.lock()?;
         state.engine.budget(device)?;
         // Another device may have shrunk to less than could be asked for.
@@ -227,7 +232,7 @@ impl Manager {
     /// The counters so far.
     pub fn stats(&self) -> Stats {
         let shared = self.shared();
-        let state = shared.state.lock();
+        let state = shared.enter_or_panic();
         Stats {
             host_bytes: shared.host_pages.lock().bytes(),
             pinned_bytes: shared.pinned.used(),
@@ -239,13 +244,13 @@ impl Manager {
     /// Subscribes to the engine's decisions from now on. The manager never waits for a subscriber:
     /// while `capacity` events (at most 2^20) are unread, further ones are dropped.
     pub fn events(&self, capacity: usize) -> Receiver<Event> {
-        self.shared().state.lock().watchers.subscribe(capacity.clamp(1, 1 << 20))
+        self.shared().enter_or_panic().watchers.subscribe(capacity.clamp(1, 1 << 20))
     }
 
     /// Ends the recording, if there is one, and reports any failure to write it. Dropping the
     /// manager ends it too.
     pub fn finish_recording(&self) -> Result<()> {
-        self.shared().state.lock().recording.finish()
+        self.shared().enter()?.recording.finish()
     }
 }
 
@@ -272,6 +277,12 @@ impl Drop for Owner {
         let shared = &self.shared;
         if shared.backend.check_process().is_err() {
             return std::mem::forget((shared.clone(), self.mover.take()));
+        }
+        if shared.is_reentered() {
+            let (resizing, ordinals) = Default::default();
+            let owner =
+                Self { shared: shared.clone(), mover: self.mover.take(), resizing, ordinals };
+            return hand_off(move || drop(owner));
         }
         let mut state = shared.state.lock();
         // No buffer is left, so the steps still queued have nothing to save. Only the work already

@@ -5,6 +5,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -12,6 +13,7 @@ use super::hazards::{Fences, Hazards, wait_for};
 use super::host_pages::HostPages;
 use super::leftovers::Leftover;
 use super::mover::Queue;
+use super::reentry::this_thread;
 use super::regions::Regions;
 use super::watchers::Watchers;
 use crate::backend::{Backend, Capabilities, FaultHandler, Fence, Frame, Quota, Span};
@@ -27,6 +29,8 @@ pub(crate) struct Shared {
     pub(super) synchronous: bool,
     pub(super) pinned: Arc<Quota>,
     pub(super) state: Mutex<State>,
+    /// The thread that is running the engine, and so users' policies, or 0.
+    pub(super) in_engine: AtomicUsize,
     pub(super) host_pages: Mutex<HostPages>,
     /// Signals that a step has ended.
     pub(super) progress: Condvar,
@@ -107,7 +111,8 @@ impl Shared {
     /// Locks the state for a call that needs a working device.
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         self.backend.check_process()?;
-        let mut state = self.state.lock();
+        self.check_not_in_kernel()?;
+        let mut state = self.enter()?;
         if state.lost.is_none() && !state.leftovers.is_empty() {
             self.finish_leftovers(&mut state)?;
         }
@@ -117,7 +122,9 @@ impl Shared {
     /// Gives the engine an input and queues its steps. Returns how many steps must have run.
     pub(super) fn apply(&self, state: &mut State, input: &Input) -> Result<u64> {
         let mut machine = Machine { shared: self, asked: 0, refusals: Vec::new() };
+        self.in_engine.store(this_thread(), Relaxed);
         let ready_at = state.engine.apply(input, &mut machine);
+        self.in_engine.store(0, Relaxed);
         state.queue.extend(state.engine.steps());
         state.recording.write(|writer| writer.record(input, &machine.refusals));
         state.watchers.tell(state.engine.events(), &state.regions);

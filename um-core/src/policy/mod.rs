@@ -68,6 +68,9 @@ impl Setting {
 /// [`prefetched`](Self::prefetched); the first use of that page is a `hit`.
 ///
 /// Equal calls must give equal answers, or a recording will not replay with the same counts.
+///
+/// It runs under its manager's lock, as a prefetcher does. A call on that manager or its buffers
+/// fails with [`Conflict`](crate::ErrorKind::Conflict), or panics if it has no error to give.
 pub trait Policy: Send {
     /// Gives the setting, at the start and whenever the capacity changes. After a cut the engine
     /// asks for victims until the pages fit.

@@ -5,6 +5,7 @@ mod crashes;
 mod faults;
 mod process;
 mod races;
+mod reentry;
 mod rig;
 mod streams;
 mod stress;
@@ -44,7 +45,7 @@ fn trial(name: String, test: impl FnOnce() + Send + 'static) -> Trial {
 fn main() {
     child::run_if_asked(&[crashes::CHILDREN, process::CHILDREN].concat());
     let mut trials = Vec::new();
-    for &(name, test) in [streams::TESTS, crashes::TESTS].concat().iter() {
+    for &(name, test) in [streams::TESTS, reentry::TESTS, crashes::TESTS].concat().iter() {
         trials.push(trial(name.into(), test));
     }
     for mode in Mode::ALL {
