@@ -62,6 +62,15 @@ struct Lent(*const (dyn Fn(Page) -> bool + 'static), std::thread::ThreadId);
 // SAFETY: the pointer is followed only on the thread that lent it.
 unsafe impl Send for Lent {}
 
+/// Takes the predicate back, even if the call unwinds: pyo3 turns a `PanicException` into a panic.
+struct Loan(Arc<parking_lot::Mutex<Option<Lent>>>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.lock().take();
+    }
+}
+
 impl Policy for Scripted {
     fn configure(&mut self, setting: Setting) {
         self.tell("configure", (setting.capacity, setting.depth, setting.seed));
@@ -92,13 +101,13 @@ impl Policy for Scripted {
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        // SAFETY: only the lifetime changes, and the pointer is taken back before this returns.
+        // SAFETY: only the lifetime changes, and the pointer is taken back when `loan` is dropped.
         let pointer = unsafe {
             std::mem::transmute::<&dyn Fn(Page) -> bool, &'static dyn Fn(Page) -> bool>(evictable)
         };
         let lent = Lent(pointer, std::thread::current().id());
-        let slot = Arc::new(parking_lot::Mutex::new(Some(lent)));
-        let borrowed = slot.clone();
+        let loan = Loan(Arc::new(parking_lot::Mutex::new(Some(lent))));
+        let borrowed = loan.0.clone();
         let ask = move |arguments: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| {
             let (page,) = arguments.extract()?;
             match &*borrowed.lock() {
@@ -117,7 +126,6 @@ impl Policy for Scripted {
                 exception(Error::new(ErrorKind::Policy, message))
             })
         });
-        slot.lock().take();
         answer.flatten().map(Page::new)
     }
 }
