@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use um_core::{Device, Error, Result};
 
 use crate::driver::{self, cu, safely, twice, unavailable};
+use crate::fork::Opener;
 
 /// A device's primary context, which cudarc, PyTorch and CuPy share, or one that the user made.
 pub(crate) struct Context {
@@ -128,6 +129,7 @@ pub(crate) struct Gpus {
     pub all: Vec<Gpu>,
     /// Tells this manager's streams from others'.
     pub id: u64,
+    pub opener: Opener,
     guests: Mutex<Vec<Arc<Context>>>,
 }
 
@@ -153,7 +155,8 @@ impl Gpus {
                 safe,
             });
         }
-        Ok(Self { all, id: um_core::backend::Fence::new_lane(), guests: Mutex::default() })
+        let (id, opener) = (um_core::backend::Fence::new_lane(), Opener::this_process());
+        Ok(Self { all, id, opener, guests: Mutex::default() })
     }
 
     pub fn get(&self, device: Device) -> &Gpu {

@@ -7,6 +7,7 @@
 
 mod context;
 mod driver;
+mod fork;
 mod home;
 mod interop;
 mod managed;

@@ -14,6 +14,8 @@ cases! {
     managers_keep_to_their_own_budgets: ANY,
     the_default_budget_leaves_room_for_others: STAND_IN | EXACT,
     we_shrink_when_others_take_the_card: STAND_IN | EXACT,
+    a_forked_child_is_refused_and_frees_nothing: ANY,
+    short_lived_streams_leave_no_events_behind: STAND_IN,
 }
 
 fn the_driver_sees_no_more_than_the_budget(rig: &Rig) -> Outcome {
@@ -145,5 +147,36 @@ fn we_shrink_when_others_take_the_card(rig: &Rig) -> Outcome {
         add_to(&mut items, 2);
         assert_holds(&buffer, &items);
     }
+    Ok(())
+}
+
+fn a_forked_child_is_refused_and_frees_nothing(rig: &Rig) -> Outcome {
+    let (buffer, items) = rig.filled(&rig.builder(FRAMES).build()?, 2)?;
+    // SAFETY: the child takes no lock but the allocator's, which a fork keeps usable.
+    let status = unsafe {
+        let (child, mut status) = (libc::fork(), 0);
+        if child == 0 {
+            libc::alarm(20);
+            let refused = buffer.read(..).is_err_and(|error| error.kind() == ErrorKind::DeviceLost);
+            drop(buffer);
+            libc::_exit((!refused).into());
+        }
+        assert!(child > 0 && libc::waitpid(child, &mut status, 0) == child);
+        status
+    };
+    assert_eq!(status, 0);
+    assert_holds(&buffer, &items);
+    Ok(())
+}
+
+fn short_lived_streams_leave_no_events_behind(rig: &Rig) -> Outcome {
+    let (manager, _) = rig.usual()?;
+    let (buffer, _) = rig.filled(&manager, 1)?;
+    for _ in 0..200 {
+        rig.touch(&buffer, &manager.stream()?)?;
+        manager.synchronize()?;
+    }
+    let events = rig.driver().calls_of("cuEventCreate").len();
+    assert!(events < 20, "{events} events");
     Ok(())
 }

@@ -10,6 +10,9 @@ use crate::span_map::SpanMap;
 
 pub(super) type Fences = SmallVec<[Fence; 4]>;
 
+/// With this many readers of some bytes, and each time that doubles, those that have ended go.
+const MANY_READERS: usize = 8;
+
 #[derive(Clone, Default, PartialEq)]
 struct Uses {
     writer: Option<Fence>,
@@ -55,6 +58,10 @@ impl Hazards {
             let lane = fence.lane();
             self.uses.update(span, |uses| {
                 uses.readers.retain(|reader| reader.lane() != lane);
+                // Bytes that are only ever read would keep a fence for each stream that has been.
+                if uses.readers.len() >= MANY_READERS && uses.readers.len().is_power_of_two() {
+                    uses.readers.retain(|reader| !reader.has_passed());
+                }
                 uses.readers.push(fence.clone());
             });
         }

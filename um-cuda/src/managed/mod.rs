@@ -148,6 +148,10 @@ unsafe impl Backend for ManagedBackend {
         Ok(())
     }
 
+    fn check_process(&self) -> Result<()> {
+        self.gpus.opener.check()
+    }
+
     fn reserve(&self, id: RegionId, len: u64, home: Home) -> Result<Addresses> {
         let homes = self.homes.as_ref().ok_or_else(|| Error::invalid("it has not started"))?;
         let bytes = len.next_multiple_of(self.page_bytes);

@@ -187,6 +187,10 @@ unsafe impl Backend for CudaBackend {
         Ok(())
     }
 
+    fn check_process(&self) -> Result<()> {
+        self.gpus.opener.check()
+    }
+
     fn reserve(&self, id: RegionId, len: u64, home: Home) -> Result<Addresses> {
         let _current = self.enter()?;
         let bytes = len.next_multiple_of(self.page_bytes);
