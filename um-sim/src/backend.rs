@@ -289,6 +289,11 @@ unsafe impl Backend for SimBackend {
         machine.turn_to_host();
         lanes.iter().find_map(|lane| lane.failure.lock().take()).map_or(Ok(()), Err)
     }
+
+    fn wait_until_idle(&self) -> Result<()> {
+        let machine = self.machine()?;
+        machine.wait_for_streams().map(|_| machine.turn_to_host())
+    }
 }
 
 impl Drop for SimBackend {

@@ -218,4 +218,9 @@ pub unsafe trait Backend: Any + Send + Sync {
 
     /// Waits for all work on every device, the user's included.
     fn synchronize(&self) -> Result<()>;
+
+    /// The same wait, for a caller with nobody to tell: a kernel's failure stays to be reported.
+    fn wait_until_idle(&self) -> Result<()> {
+        self.synchronize()
+    }
 }

@@ -41,6 +41,13 @@ impl Allocation {
         Ok(Self::new(manager, region, span))
     }
 
+    /// After a guard has failed to end. In a policy it never will, so it counts as forgotten.
+    pub fn keep_if_in_policy(self: &Arc<Self>) {
+        if self.manager.shared().is_in_engine() {
+            std::mem::forget(self.clone());
+        }
+    }
+
     pub fn window(&self, span: Span, device: Device) -> Option<u64> {
         self.region.addresses.windows.get(device.0).map(|base| base + span.offset())
     }
@@ -77,7 +84,7 @@ pub struct OpenLease {
     manager: Manager,
     ticket: Option<u64>,
     ranges: Ranges,
-    _allocations: SmallVec<[Arc<Allocation>; 2]>,
+    allocations: SmallVec<[Arc<Allocation>; 2]>,
 }
 
 impl OpenLease {
@@ -95,13 +102,7 @@ impl OpenLease {
             allocations.push(allocation);
         }
         let ticket = Some(manager.shared().open_lease(&ranges, stream)?);
-        Ok(Self {
-            stream: stream.clone(),
-            manager: manager.clone(),
-            ticket,
-            ranges,
-            _allocations: allocations,
-        })
+        Ok(Self { stream: stream.clone(), manager: manager.clone(), ticket, ranges, allocations })
     }
 
     /// Where one of its parts starts on its device.
@@ -112,7 +113,8 @@ impl OpenLease {
     pub(super) fn close(&mut self) -> Result<()> {
         let Some(ticket) = self.ticket.take() else { return Ok(()) };
         // After an error the range stays open in the engine, until a later call can end it.
-        self.manager.shared().close_lease(ticket, &self.ranges, &self.stream)
+        let closed = self.manager.shared().close_lease(ticket, &self.ranges, &self.stream);
+        closed.inspect_err(|_| self.allocations.iter().for_each(Allocation::keep_if_in_policy))
     }
 }
 

@@ -91,6 +91,7 @@ impl<T> Drop for View<'_, T> {
             && let Err(error) =
                 self.part.allocation.manager.shared().close_view(ticket, self.part.span)
         {
+            self.part.allocation.keep_if_in_policy();
             tracing::warn!(%error, "a view's bytes have not reached the device yet");
         }
     }

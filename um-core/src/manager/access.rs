@@ -249,7 +249,9 @@ impl FaultHandler for FaultRelay {
         let Some(shared) = self.0.get().and_then(Weak::upgrade) else {
             return Err(Error::invalid("the buffer's manager has been dropped"));
         };
-        let mut state = shared.lock()?;
+        // Not `lock`, which may wait for the device, and so for the kernel that faulted.
+        let mut state = shared.enter()?;
+        state.lost.clone().map_or(Ok(()), Err)?;
         let byte = Span { start: fault.address, end: fault.address + 1 };
         let ready_at = shared.apply(&mut state, &Input::Fault(fault))?;
         shared.drive(&mut state, ready_at)?;

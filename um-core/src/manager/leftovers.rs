@@ -38,7 +38,7 @@ impl Shared {
         for leftover in std::mem::take(&mut state.leftovers) {
             outcome = outcome.and(match leftover {
                 Leftover::Lease(ticket) => {
-                    let ended = self.unlocked(state, || self.backend.synchronize());
+                    let ended = self.unlocked(state, || self.backend.wait_until_idle());
                     self.close_after(state, ended, ticket, leftover)
                 }
                 Leftover::View(ticket, span) => {

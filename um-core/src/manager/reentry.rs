@@ -22,7 +22,8 @@ pub(crate) fn hand_off(work: impl FnOnce() + Send + 'static) {
 }
 
 impl Shared {
-    fn is_in_engine(&self) -> bool {
+    /// Whether this thread is in one of the manager's policies or prefetchers.
+    pub fn is_in_engine(&self) -> bool {
         self.in_engine.load(Relaxed) == this_thread()
     }
 

@@ -144,7 +144,7 @@ impl Shared {
         span: Span,
     ) -> Result<()> {
         if matches!(region.kind, RegionKind::AlwaysMapped(_)) {
-            let idle = self.unlocked(state, || self.backend.synchronize());
+            let idle = self.unlocked(state, || self.backend.wait_until_idle());
             state.or_later(idle, || Leftover::Buffer(region.clone(), span))?;
         }
         self.vacate(state, region, span)

@@ -5,10 +5,10 @@ use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use um_core::{Device, ErrorKind, ManagedBuffer, Manager};
+use um_core::{Config, Device, ErrorKind, ManagedBuffer, Manager};
 use um_sim::{SimOptions, launch};
 
-use crate::rig::{FRAMES, Mode, Newest, WORDS, manager, with_policy};
+use crate::rig::{FRAMES, Mode, Newest, Raw, WORDS, config, manager, with_policy};
 use crate::{Case, cases};
 
 pub const TESTS: &[Case<fn()>] = cases![
@@ -17,6 +17,9 @@ pub const TESTS: &[Case<fn()>] = cases![
     a_kernel_drops_the_manager_whose_eviction_waits_for_it,
     a_policy_that_calls_its_manager_is_refused,
     a_panic_that_panics_when_dropped_loses_nothing,
+    a_policy_that_drops_guards_leaks_only_their_buffers,
+    freeing_leaves_a_kernels_panic_to_be_reported,
+    a_fault_does_not_wait_to_end_a_lease,
 ];
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -120,4 +123,42 @@ fn a_panic_that_panics_when_dropped_loses_nothing() {
     }));
     assert!(paged.map_err(std::mem::forget).is_ok(), "the panic unwound through the engine");
     assert_eq!(manager.stats().policy_errors, 1);
+}
+
+fn a_policy_that_drops_guards_leaks_only_their_buffers() {
+    let held = Arc::new(Mutex::new(None::<Box<dyn Send>>));
+    let shared = held.clone();
+    let policy = move || {
+        let held = shared.clone();
+        Newest::calling(move || drop(held.lock().unwrap().take()))
+    };
+    let manager = manager(SimOptions::default(), with_policy(policy));
+    let buffer = || manager.alloc::<u64>(WORDS).unwrap().into_shared();
+    let lease = manager.lease(buffer().request(..), &manager.stream().unwrap()).unwrap();
+    let view = buffer().read(..).unwrap();
+    *held.lock().unwrap() = Some(Box::new((lease, view)));
+    assert_pages_correctly(&manager);
+    assert!(held.lock().unwrap().is_none());
+}
+
+fn freeing_leaves_a_kernels_panic_to_be_reported() {
+    let manager = Mode::Flips.manager();
+    let (buffer, stream) = (manager.alloc_always_mapped::<u8>(1, Device(0)), manager.stream());
+    launch(&stream.unwrap(), (), |()| resume_unwind(Box::new(()))).unwrap();
+    drop(buffer.unwrap());
+    assert_eq!(manager.synchronize().unwrap_err().kind(), ErrorKind::Kernel);
+}
+
+fn a_fault_does_not_wait_to_end_a_lease() {
+    let manager = manager(SimOptions::default(), Config { synchronous: true, ..config() });
+    let (buffer, stream) = (manager.alloc(WORDS).unwrap().into_shared(), manager.stream().unwrap());
+    let other = manager.alloc_from_slice(&[7; WORDS]).unwrap();
+    let (raw, lease) = (Raw::of(&other), manager.lease(buffer.request(..), &stream).unwrap());
+    launch(&stream, (), move |()| {
+        // A synchronous release waits for its stream, so this one is left to the next call.
+        assert_eq!(lease.release().unwrap_err().kind(), ErrorKind::Conflict);
+        assert_eq!(raw.get(0), 7);
+    })
+    .unwrap();
+    buffer.write(..).unwrap().fill(1u64);
 }
