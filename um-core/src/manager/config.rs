@@ -44,7 +44,7 @@ pub struct Config {
     pub host_limit: u64,
     pub pinned_limit: u64,
     pub synchronous: bool,
-    pub record: Option<Box<dyn Write + Send>>,
+    pub record: Option<Box<dyn Write + Send + Sync>>,
 }
 
 impl Default for Config {
