@@ -68,7 +68,7 @@ impl Manager {
             synchronous: config.synchronous,
             faults: Arc::downgrade(&relay) as Weak<dyn FaultHandler>,
         })?;
-        let writer = config.record.take().map(|out| Writer::new(out, &header));
+        let writer = config.record.take().map(|out| Writer::new(out as _, &header));
 
         let shared = Arc::new(Shared {
             abilities: backend.capabilities(),
