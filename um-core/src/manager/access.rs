@@ -40,9 +40,11 @@ impl Shared {
                 let mut erased = ranges.iter().filter(|(_, access)| *access == Access::Overwrite);
                 erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))
             })?;
-            let read = ranges.iter().fold(Ok(()), |read, &(span, _)| {
-                read.and(self.check_file_reads(&mut state, span, device))
-            });
+            // Every range is checked, so that one more attempt reads all that failed.
+            let mut read = Ok(());
+            for &(span, _) in ranges {
+                read = read.and(self.check_file_reads(&mut state, span, device));
+            }
             Ok::<_, Error>(self.unless_failed(&mut state, ticket, read))
         };
         // A file read that failed may have been an earlier call's, whose cause has passed.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use um_core::backend::Backend;
 use um_core::{Config, Device, ErrorKind, Manager, Stream};
-use um_sim::{SimOptions, launch};
+use um_sim::{SimBackend, SimOptions, launch};
 
 use crate::rig::{FRAMES, Mode, PAGE, Raw, WORDS, config, manager, on};
 use crate::{Case, cases};
@@ -198,5 +199,9 @@ fn too_many_or_too_few_frames_are_refused() {
     let (manager, _) = plain();
     let refusal = |bytes: usize| manager.set_budget(Device(0), bytes as u64).unwrap_err();
     assert!(refusal(15 * PAGE).to_string().contains("16 pages"));
-    assert!(refusal(1 << 50).to_string().contains("use larger pages"));
+    assert!(refusal(1 << 50).to_string().contains("give at most"));
+    let frames = SimBackend::new(SimOptions::default()).unwrap().capabilities().max_frames;
+    // On a machine with less memory than these frames, that limit is met first.
+    let message = refusal((frames as usize + 1) * PAGE).to_string();
+    assert!(message.contains("use larger pages") || message.contains("give at most"), "{message}");
 }
