@@ -159,12 +159,13 @@ fn a_forked_child_is_refused_and_frees_nothing(rig: &Rig) -> Outcome {
             libc::alarm(20);
             let refused = buffer.read(..).is_err_and(|error| error.kind() == ErrorKind::DeviceLost);
             drop(buffer);
-            libc::_exit((!refused).into());
+            // A panic would end the child's only thread, and that gives 0.
+            libc::_exit(if refused { 7 } else { 1 });
         }
         assert!(child > 0 && libc::waitpid(child, &mut status, 0) == child);
         status
     };
-    assert_eq!(status, 0);
+    assert_eq!(libc::WEXITSTATUS(status), 7, "the wait status is {status}");
     assert_holds(&buffer, &items);
     Ok(())
 }
