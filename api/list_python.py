@@ -1,4 +1,4 @@
-"""What each public module has in `__all__`, read from the typed sources and stubs with no import."""
+"""What each public module has in `__all__`, read from the sources and stubs with no import."""
 
 import ast
 import re

@@ -87,7 +87,7 @@ def surface() -> list[str]:
     # Sealed traits are meant to have no name outside.
     nameable = {path.split("::")[-1] for path in exported} | {"Sealed"}
     lines = []
-    for path, item in sorted(exported.items()):
-        head, *members = (_shorten(line, nameable) for line in item)
-        lines += [f"{path} = {head}", *sorted(set(members))]
+    for name, item in sorted(exported.items()):
+        head, *rest = [_shorten(line, nameable) for line in item]
+        lines += [f"{name} = {head}", *sorted(set(rest))]
     return lines
