@@ -82,9 +82,12 @@ fn what_passes_the_budget_is_accessed_in_place() {
     buffer.advise(pages(0..1), Advice::AccessedBy(Device(0))).unwrap();
     hints(&driver, &buffer);
     increment_pages(&mut buffer, 0..4, &stream);
-    assert_eq!(hints(&driver, &buffer), ["0..2 +accessed-by gpu0", "2..4 to gpu0"]);
+    assert_eq!(
+        hints(&driver, &buffer),
+        ["0..1 +accessed-by gpu0", "2..3 +accessed-by gpu0", "1..2 to gpu0", "3..4 to gpu0"]
+    );
     buffer.evict(..).unwrap();
-    assert_eq!(hints(&driver, &buffer), ["2..4 to host", "1..2 -accessed-by gpu0"]);
+    assert_eq!(hints(&driver, &buffer), ["1..2 to host", "3..4 to host", "2..3 -accessed-by gpu0"]);
     assert_all(&buffer.read(..).unwrap(), 2);
 }
 
