@@ -147,7 +147,9 @@ impl UserStream {
     pub fn create(gpus: &Gpus, device: Device) -> Result<Stream> {
         let gpu = gpus.get(device);
         let _current = gpu.context.enter()?;
-        Self::from_cudarc(gpus, device, safely(gpu.safe.new_stream(), "cuStreamCreate")?)
+        // cudarc keeps the error of a failed drop, and gives it to the next call instead.
+        let stream = gpu.safe.new_stream().or_else(|_| gpu.safe.new_stream());
+        Self::from_cudarc(gpus, device, safely(stream, "cuStreamCreate")?)
     }
 
     pub fn from_cudarc(gpus: &Gpus, device: Device, stream: Arc<CudaStream>) -> Result<Stream> {

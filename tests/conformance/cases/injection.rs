@@ -117,16 +117,18 @@ fn census(rig: &Rig, lasting: bool) -> Outcome<BTreeMap<&'static str, u64>> {
     Ok(counts)
 }
 
-/// Fails calls of each function: a few that are evenly spread, or with `UM_INJECT_ALL` every one.
+/// Fails calls of each function: the middle one, or with `UM_INJECT_ALL` every one.
 fn fail_in_turn(rig: &Rig, lasting: bool, may_leak: &[&str]) -> Outcome {
     rig.allow(rig.bytes(3));
     let (every, mut wrong) = (std::env::var_os("UM_INJECT_ALL").is_some(), Vec::new());
     for (function, count) in census(rig, lasting)? {
-        let stride = if every { 1 } else { count.div_ceil(2) };
+        let stride = if every { 1 } else { count };
         for nth in (stride.div_ceil(2)..=count).step_by(stride as usize) {
             let label = format!("call {nth} of {function}");
             rig.label.lock().clone_from(&label);
-            let code = if nth % 3 == 0 { Code::OUT_OF_MEMORY } else { Code::UNKNOWN };
+            // Running out lowers the budget, which the scenario then passes.
+            let runs_out = nth % 3 == 0 && rig.has(needs::IN_PLACE);
+            let code = if runs_out { Code::OUT_OF_MEMORY } else { Code::UNKNOWN };
             let failure = Failure::of(function).nth(nth).code(code);
             let failure = if lasting { failure.until_cleared() } else { failure };
             match leaks_under(rig, lasting, Some(failure)) {

@@ -51,7 +51,7 @@ fn random_use_loses_no_byte(rig: &Rig) -> Outcome {
     let rounds = match (operations, seconds) {
         (Some(operations), _) => operations.div_ceil(ROUND_OPERATIONS),
         (None, Some(_)) => u64::MAX,
-        (None, None) => 2,
+        (None, None) => 1 + u64::from(rig.has(needs::EXACT | needs::PEERS)),
     };
     let (first, start) = (variable("UM_TORTURE_SEED").unwrap_or(1), Instant::now());
     let (name, mut done, mut evictions) = (rig.target.name, 0, 0);

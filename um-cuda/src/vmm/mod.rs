@@ -222,8 +222,10 @@ unsafe impl Backend for CudaBackend {
         for (link, window) in self.links.iter().zip(&region.windows) {
             let _current = link.inward.context.enter();
             let mut windows = link.windows.lock();
-            unmapped &=
-                twice(|| windows.unmap_range(window.base..window.base + region.bytes)).is_ok();
+            let addresses = window.base..window.base + region.bytes;
+            // The region's users have ended, and a wait for them could only fail.
+            windows.retire(addresses.clone(), &[]);
+            unmapped &= twice(|| windows.unmap_range(addresses.clone())).is_ok();
         }
         if unmapped {
             drop(region);
@@ -288,7 +290,6 @@ impl Drop for CudaBackend {
         // The manager has waited for every lease, so only our own copies can be under way.
         for link in &self.links {
             let _ = twice(|| link.inward.synchronize().and(link.outward.synchronize()));
-            link.windows.lock().forget_users();
         }
         for id in self.regions.get_mut().keys().copied().collect::<Vec<_>>() {
             self.release(id);

@@ -86,11 +86,6 @@ impl Windows {
         addresses.into_iter().try_for_each(|address| self.unmap(address))
     }
 
-    /// Forgets the last users, when the context has no work left or is lost.
-    pub fn forget_users(&mut self) {
-        self.mappings.values_mut().for_each(|mapping| mapping.last_users.clear());
-    }
-
     fn unmap(&mut self, address: u64) -> Result<()> {
         let Some(Mapping { memory, last_users, .. }) = self.mappings.get(&address) else {
             return Ok(());
