@@ -53,8 +53,6 @@ fn check(rig: &Rig, buffer: &ManagedSlice<u64>, expected: &[u64]) -> Outcome {
 
 /// Every kind of allocation and migration. `arm` is called before the manager starts and after.
 fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl Fn(bool)) -> Outcome {
-    let (_first, loaded) = rig.start(rig.builder(0).budget(rig.bytes(2)).devices([0, 1]))?;
-    rig.delay(&loaded)?;
     arm(false);
     let builder = || rig.builder(0).budget(rig.bytes(3)).prefetch("sequential").devices([0, 1]);
     let manager = retry(rig, || builder().build())?;
@@ -97,6 +95,9 @@ fn leaks_under(rig: &Rig, lasting: bool, failure: Option<Failure>) -> Outcome<us
     let (driver, items) = (rig.driver(), pattern(4 * rig.page, 0));
     let (file, before) = (rig.file(0, &items)?, driver.leaks().len());
     rig.tick();
+    // The driver starts, and the kernels load, before anything fails.
+    let (first, loaded) = rig.start(rig.builder(0).budget(rig.bytes(2)).devices([0, 1]))?;
+    rig.delay(&loaded)?;
     let outcome = scenario(rig, file.path(), &items, |started| {
         if started == lasting {
             driver.clear_calls();
@@ -105,6 +106,7 @@ fn leaks_under(rig: &Rig, lasting: bool, failure: Option<Failure>) -> Outcome<us
     });
     driver.clear_failure();
     rig.kernels.unload();
+    drop((loaded, first));
     driver.take_violations().first().map_or(outcome, |broken| Err(broken.into()))?;
     Ok(driver.leaks().len() - before)
 }

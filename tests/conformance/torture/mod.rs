@@ -129,7 +129,8 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
             round.ended.fetch_or(outcome.is_err(), Relaxed);
             outcome
         };
-        workers.into_iter().map(join).fold(Ok(()), Outcome::and)
+        let outcomes: Vec<_> = workers.into_iter().map(join).collect();
+        outcomes.into_iter().collect::<Outcome>()
     })?;
 
     round.pool.check_and_free();
