@@ -47,7 +47,8 @@ use crate::stream::SimStream;
 /// ```compile_fail,E0521
 /// # fn leak(stream: &um_core::Stream, lease: &um_core::Lease<'static, u8>) {
 /// let (sender, _receiver) = std::sync::mpsc::channel::<&[u8]>();
-/// um_sim::launch(stream, lease, move |bytes| sender.send(bytes).unwrap());
+/// # use um_sim::launch;
+/// launch(stream, lease, move |bytes| sender.send(bytes).unwrap());
 /// # }
 /// ```
 pub fn launch<A: KernelArgs>(
