@@ -52,5 +52,9 @@ fn calls(criterion: &mut Criterion) {
     });
 }
 
-criterion::criterion_group!(benches, decisions, calls);
-criterion::criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    decisions(&mut criterion);
+    calls(&mut criterion);
+    criterion.final_summary();
+}

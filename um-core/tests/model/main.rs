@@ -306,7 +306,8 @@ impl World {
                 }
             }
             Op::Free(span) if span.region().0 < 2 => {
-                if self.apply(Input::Free { span, vacant: span }).is_ok() {
+                let freed = self.apply(Input::Free { span, vacant: span });
+                if freed.is_ok() {
                     self.erase(span);
                 }
             }
