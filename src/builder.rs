@@ -235,3 +235,12 @@ fn a_switch_is_on_only_when_it_says_so() {
     );
     assert!(parse_switch("maybe").unwrap_err().to_string().contains("write 1 or 0"));
 }
+
+#[test]
+fn the_simulators_budget_cannot_be_raised_beyond_the_machine() {
+    let builder = Builder::new().backend(Backend::Sim).budget(1 << 20).devices([0, 1]);
+    let manager = builder.build().unwrap();
+    let refusal = manager.set_budget(Device(1), 1 << 50).unwrap_err().to_string();
+    assert!(refusal.contains("1 PiB over all devices is more than `sim` can hold"), "{refusal}");
+    assert_eq!(manager.budget(Device(1)).unwrap(), 1 << 20);
+}
