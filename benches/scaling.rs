@@ -1,5 +1,8 @@
 //! How time and bookkeeping grow with ten times the pages, buffers or file:
-//! `cargo bench --bench scaling`. Time is CPU time, the best of two; memory is the heap's peak.
+//! `cargo bench --bench scaling`. Time is CPU time; memory is the heap's peak.
+//!
+//! "Bytes each" includes the logs and models of the default policy and prefetcher, which stop
+//! growing at a few MiB. "Each added" is the growth from the smaller run to the larger.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::Write;
@@ -47,15 +50,12 @@ fn cpu_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }
 
-fn measure(run: &dyn Fn(u64) -> Result<()>, count: u64) -> Result<(f64, f64)> {
-    let (mut seconds, before) = (f64::MAX, HELD.load(Relaxed));
+/// The mean seconds of some runs, and their peak bytes.
+fn measure(run: &dyn Fn(u64) -> Result<()>, count: u64, runs: u32) -> Result<(f64, f64)> {
+    let (start, before) = (cpu_seconds(), HELD.load(Relaxed));
     PEAK.store(before, Relaxed);
-    for _ in 0..2 {
-        let start = cpu_seconds();
-        run(count)?;
-        seconds = seconds.min(cpu_seconds() - start);
-    }
-    Ok((seconds, (PEAK.load(Relaxed) - before) as f64))
+    (0..runs).try_for_each(|_| run(count))?;
+    Ok(((cpu_seconds() - start) / f64::from(runs), (PEAK.load(Relaxed) - before) as f64))
 }
 
 /// The host fills `pages` pages, and the device makes three passes over them in half the room.
@@ -106,27 +106,35 @@ fn main() -> Result<()> {
         table.chunks(1, &manager.stream()?)?.try_for_each(|lease| lease?.release())
     };
     type Case<'a> = (&'a str, u64, &'a dyn Fn(u64) -> Result<()>);
-    let cases: [Case<'_>; 5] = [
-        ("pages, read sweep", 30_000, &|pages| engine_passes(pages, Access::Read, |turn| turn)),
-        ("pages, write sweep", 30_000, &|pages| engine_passes(pages, Access::Write, |turn| turn)),
-        ("pages, random reads", 30_000, &|pages| engine_passes(pages, Access::Read, scatter)),
+    let read_sweep = |pages| engine_passes(pages, Access::Read, |turn| turn);
+    let write_sweep = |pages| engine_passes(pages, Access::Write, |turn| turn);
+    let random_reads = |pages| engine_passes(pages, Access::Read, scatter);
+    let cases: [Case<'_>; 7] = [
+        ("pages, read sweep", 10_000, &read_sweep),
+        ("pages, read sweep", 30_000, &read_sweep),
+        ("pages, write sweep", 30_000, &write_sweep),
+        ("pages, random reads", 10_000, &random_reads),
+        ("pages, random reads", 30_000, &random_reads),
         ("buffers of 4 KiB", 20_000, &buffers),
         ("MiB of file", 64, &read_file),
     ];
     println!(
-        "{:>28} {:>9} {:>11} {:>12} {:>12} {:>12}",
-        "", "seconds", "bytes each", "10x: time", "10x: memory", "bytes each"
+        "{:>28} {:>9} {:>11} {:>12} {:>12} {:>12} {:>12}",
+        "", "seconds", "bytes each", "10x: time", "10x: memory", "bytes each", "each added"
     );
     for (name, count, run) in cases {
-        let ((seconds, bytes), (more_seconds, more_bytes)) =
-            (measure(run, count)?, measure(run, 10 * count)?);
+        // Both sizes get the same work around the same moment, so a busy machine slows them alike.
+        let (earlier, bytes) = measure(run, count, 5)?;
+        let (more_seconds, more_bytes) = measure(run, 10 * count, 1)?;
+        let seconds = earlier.midpoint(measure(run, count, 5)?.0);
         println!(
-            "{:>28} {seconds:9.3} {:11.0} {:11.1}x {:11.1}x {:12.0}",
+            "{:>28} {seconds:9.3} {:11.0} {:11.1}x {:11.1}x {:12.0} {:12.0}",
             format!("{count} {name}"),
             bytes / count as f64,
             more_seconds / seconds,
             more_bytes / bytes,
             more_bytes / (10 * count) as f64,
+            (more_bytes - bytes) / (9 * count) as f64,
         );
     }
     Ok(())

@@ -13,6 +13,7 @@ pub mod policy;
 pub mod prefetch;
 pub mod record;
 mod size;
+mod sorted;
 mod span_map;
 mod stats;
 

@@ -1,34 +1,55 @@
 //! A value for every byte of the engine's address space, stored as runs.
 //!
-//! Runs are disjoint, equal neighbours are merged, and the default value is not stored. So memory
-//! follows the number of boundaries, not the number of bytes.
-
-use std::collections::BTreeMap;
+//! Only the edges are stored: the places where the value differs from that of the byte before. So
+//! memory follows the number of boundaries, not the number of bytes.
 
 use smallvec::SmallVec;
 
 use crate::backend::Span;
+use crate::sorted::Sorted;
 
 pub(crate) type Runs<V> = SmallVec<[(Span, V); 4]>;
 
+/// The value from `start` to the next edge. Before the first edge it is the default.
+#[derive(Debug)]
+struct Edge<V> {
+    /// In bytes, so that a small value needs no padding.
+    start: [u8; 8],
+    value: V,
+}
+
+impl<V> Edge<V> {
+    fn start(&self) -> u64 {
+        u64::from_ne_bytes(self.start)
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct SpanMap<V> {
-    /// By start: the end and the value.
-    runs: BTreeMap<u64, (u64, V)>,
+    edges: Sorted<Edge<V>>,
 }
 
 impl<V: Clone + Default + PartialEq> SpanMap<V> {
+    /// How many edges there are: one or two for each run.
     pub fn len(&self) -> usize {
-        self.runs.len()
+        self.edges.len()
     }
 
     /// The runs in `span` that differ from the default, clipped to it, last first.
     pub fn stored(&self, span: Span) -> impl Iterator<Item = (Span, &V)> {
-        self.runs
-            .range(..span.end)
-            .rev()
-            .map(move |(&start, (end, value))| (Span { start, end: *end }.clip(span), value))
-            .take_while(|(run, _)| !run.is_empty())
+        let mut edges = self.edges.down_from(span.end.saturating_sub(1), Edge::start);
+        let mut end = span.end;
+        std::iter::from_fn(move || {
+            while end > span.start {
+                let edge = edges.next()?;
+                let run = Span { start: edge.start().max(span.start), end };
+                end = run.start;
+                if edge.value != V::default() {
+                    return Some((run, &edge.value));
+                }
+            }
+            None
+        })
     }
 
     /// All of `span` as runs, defaults included, in order.
@@ -64,57 +85,51 @@ impl<V: Clone + Default + PartialEq> SpanMap<V> {
         if span.is_empty() {
             return;
         }
-        // Neighbours that only touch the span come out too, so that they can merge with it.
-        let mut taken = Runs::new();
-        while let Some((&start, &(end, _))) = self.runs.range(..=span.end).next_back()
-            && end >= span.start
-            && let Some((_, value)) = self.runs.remove(&start)
-        {
-            taken.push((Span { start, end }, value));
+        // The edges from the span's end back to its start, and the value that comes before them.
+        let mut edges = SmallVec::<[(u64, V); 4]>::new();
+        let mut before = V::default();
+        for edge in self.edges.down_from(span.end, Edge::start) {
+            if edge.start() < span.start {
+                before.clone_from(&edge.value);
+                break;
+            }
+            edges.push((edge.start(), edge.value.clone()));
         }
 
-        let mut rebuilt = Runs::new();
-        let mut put = |start: u64, end: u64, mut value: V, inside: bool| {
-            if start >= end {
-                return;
+        let (mut at, mut old, mut last) = (span.start, before.clone(), before);
+        loop {
+            let was_edge = edges.last().is_some_and(|edge| edge.0 == at);
+            if was_edge && let Some((_, value)) = edges.pop() {
+                old = value;
             }
-            if inside {
+            let mut value = old.clone();
+            if at < span.end {
                 change(&mut value);
             }
-            match rebuilt.last_mut() {
-                Some((last, old)) if last.end == start && *old == value => last.end = end,
-                _ => rebuilt.push((Span { start, end }, value)),
+            if value != last {
+                if !was_edge || value != old {
+                    let edge = Edge { start: at.to_ne_bytes(), value: value.clone() };
+                    self.edges.insert(edge, Edge::start);
+                }
+                last = value;
+            } else if was_edge {
+                self.edges.remove(at, Edge::start);
             }
-        };
-        let mut reached = span.start;
-        for (run, value) in taken.into_iter().rev() {
-            if run.start < span.start {
-                put(run.start, span.start, value.clone(), false);
+            if at == span.end {
+                return;
             }
-            let inner = run.clip(span);
-            put(reached, inner.start, V::default(), true);
-            reached = inner.end;
-            if run.end > span.end {
-                put(inner.start, inner.end, value.clone(), true);
-                put(span.end, run.end, value, false);
-            } else {
-                put(inner.start, inner.end, value, true);
-            }
-        }
-        put(reached, span.end, V::default(), true);
-
-        let default = V::default();
-        for (run, value) in rebuilt.into_iter().filter(|(_, value)| *value != default) {
-            self.runs.insert(run.start, (run.end, value));
+            at = edges.last().map_or(span.end, |edge| edge.0);
         }
     }
 
-    /// Applies `change` to every stored run, and drops those that become the default.
+    /// Applies `change` to every run that differs from the default.
     pub fn sweep(&mut self, mut change: impl FnMut(&mut V)) {
-        let default = V::default();
-        self.runs.retain(|_, (_, value)| {
-            change(value);
-            *value != default
+        let mut last = V::default();
+        self.edges.retain(|Edge { value, .. }| {
+            if *value != V::default() {
+                change(value);
+            }
+            std::mem::replace(&mut last, value.clone()) != *value
         });
     }
 }
@@ -139,6 +154,11 @@ mod tests {
             let change = |value: &mut u8| *value = if reset { add } else { (*value + add) % 3 };
             map.update(span, change);
             plain[span.start as usize..span.end as usize].iter_mut().for_each(change);
+
+            if next(50) == 0 {
+                map.sweep(|value| *value -= 1);
+                plain = plain.map(|value| value.saturating_sub(1));
+            }
 
             let window = Span { start: next(20), end: 20 + next(21) };
             let runs = map.cover(window);

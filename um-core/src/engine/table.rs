@@ -1,14 +1,16 @@
 //! The pages that have been touched, numbered densely for policies.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BinaryHeap;
 use std::ops::{Index, IndexMut, Range};
 
 use crate::backend::Locations;
 use crate::policy::Page;
+use crate::sorted::Sorted;
 
 /// What is known of a page, whichever device asks.
 #[derive(Clone, Copy, Default)]
+#[repr(Rust, packed(2))]
 pub(super) struct Entry {
     /// The page's address over the page size.
     pub number: u64,
@@ -25,7 +27,7 @@ pub(super) struct Entry {
 
 #[derive(Default)]
 pub(super) struct Table {
-    by_number: BTreeMap<u64, Page>,
+    by_number: Sorted<Page>,
     entries: Vec<Entry>,
     /// Lowest first, so that numbers keep following the order of first use.
     vacant: BinaryHeap<Reverse<Page>>,
@@ -37,25 +39,31 @@ impl Table {
     }
 
     pub fn find(&self, number: u64) -> Option<Page> {
-        self.by_number.get(&number).copied()
+        self.by_number.get(number, number_in(&self.entries)).copied()
     }
 
     pub fn touched(&self, numbers: Range<u64>) -> impl Iterator<Item = Page> {
-        self.by_number.range(numbers).map(|(_, page)| *page)
+        let pages = self.by_number.up_from(numbers.start, number_in(&self.entries)).copied();
+        pages.take_while(move |page| self[*page].number < numbers.end)
     }
 
     pub fn touch(&mut self, number: u64) -> Page {
-        *self.by_number.entry(number).or_insert_with(|| {
+        self.find(number).unwrap_or_else(|| {
             let page = self.vacant.pop().map_or(Page::new(self.entries.len() as u32), |low| low.0);
             *grown(&mut self.entries, page) = Entry { number, ..Entry::default() };
+            self.by_number.insert(page, number_in(&self.entries));
             page
         })
     }
 
     pub fn forget(&mut self, page: Page) {
-        self.by_number.remove(&self.entries[page.index()].number);
+        self.by_number.remove(self[page].number, number_in(&self.entries));
         self.vacant.push(Reverse(page));
     }
+}
+
+fn number_in(entries: &[Entry]) -> impl Fn(&Page) -> u64 {
+    |page| entries[page.index()].number
 }
 
 impl Index<Page> for Table {
@@ -72,12 +80,12 @@ impl IndexMut<Page> for Table {
     }
 }
 
-/// The page's item, made if need be. Growing by an eighth wastes less than `Vec`'s doubling.
+/// The page's item, made if need be. Growing in small steps wastes less than `Vec`'s doubling.
 pub(super) fn grown<T: Clone + Default>(items: &mut Vec<T>, page: Page) -> &mut T {
     let len = page.index() + 1;
     if len > items.len() {
         if len > items.capacity() {
-            items.reserve_exact(len - items.len() + len / 8);
+            items.reserve_exact(len - items.len() + len / 32);
         }
         items.resize(len, T::default());
     }
