@@ -9,12 +9,12 @@ use std::collections::VecDeque;
 use bitvec::prelude::*;
 
 use super::{Lookahead, Prefetcher};
+use crate::density::Density;
 
 const BLOCK_BYTES: u64 = 2 << 20;
 const GROUP_BYTES: u64 = 64 << 10;
 /// The driver's page. Smaller ones get blocks of as many pages, which keeps the work bounded.
 const LEAST_PAGE_BYTES: u64 = 4 << 10;
-const THRESHOLD_PERCENT: usize = 51;
 const BATCH: usize = 256;
 
 pub(super) struct Tree {
@@ -32,20 +32,10 @@ impl Default for Tree {
 
 impl Tree {
     /// The pages of one block that its faults bring in, given as offsets.
-    fn choose(&self, faults: &[usize], resident: &BitSlice) -> BitVec {
-        let around = |fault: usize, len: usize| fault / len * len..(fault / len + 1) * len;
-        let mut occupied = resident.to_bitvec();
-        for &fault in faults {
-            occupied[around(fault, self.group)].fill(true);
-        }
-        let mut chosen = bitvec![0; self.block];
-        for &fault in faults {
-            let mut ranges = (0..=self.block.ilog2()).rev().map(|level| around(fault, 1 << level));
-            let dense = ranges.find(|range| {
-                occupied[range.clone()].count_ones() * 100 > range.len() * THRESHOLD_PERCENT
-            });
-            chosen[dense.unwrap_or_default()].fill(true);
-        }
+    fn choose(&self, faults: &[usize], resident: &BitSlice<u64>) -> BitVec<u64> {
+        let density = Density { group: self.group, threshold: Density::DEFAULT_THRESHOLD };
+        let mut chosen = BitVec::repeat(false, self.block);
+        density.choose(&mut resident.to_bitvec(), faults.iter().copied(), &mut chosen);
         faults.iter().for_each(|&fault| chosen.set(fault, false));
         chosen
     }
@@ -72,7 +62,7 @@ impl Prefetcher for Tree {
         let block = self.block as u64;
         for faults in batch.chunk_by(|a, b| a / block == b / block) {
             let base = faults[0] / block * block;
-            let resident: BitVec = (0..block).map(|at| ahead.is_resident(base + at)).collect();
+            let resident: BitVec<u64> = (0..block).map(|at| ahead.is_resident(base + at)).collect();
             let offsets = Vec::from_iter(faults.iter().map(|fault| (fault - base) as usize));
             // Resident pages go unnamed: the driver does nothing to keep them.
             for at in self.choose(&offsets, &resident).iter_ones().filter(|&at| !resident[at]) {

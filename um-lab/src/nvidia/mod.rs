@@ -5,7 +5,6 @@
 //! whether it was written or not. Thrashing between host and device, read duplication and access
 //! counters are not modelled.
 
-mod density;
 #[cfg(test)]
 mod tests;
 
@@ -15,12 +14,12 @@ use std::ops::Range;
 use bitvec::BitArr;
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
+use um_core::density::Density;
 
 use crate::cost::{CostModel, Work};
 use crate::replay::Counts;
 use crate::report::PageMap;
 use crate::script::Effect;
-use density::Density;
 
 const BLOCK_BYTES: u64 = 2 << 20;
 const GROUP_BYTES: u64 = 64 << 10;
@@ -221,7 +220,9 @@ impl<'a> Driver<'a> {
             {
                 incoming[..length].fill(true);
             } else {
-                incoming |= density.choose(resident, faulted, length) & !resident;
+                let (mut occupied, mut chosen) = (resident, Mask::ZERO);
+                density.choose(&mut occupied[..length], faulted[..length].iter_ones(), &mut chosen);
+                incoming |= chosen & !resident;
             }
         }
         let mut copied = Mask::ZERO;
