@@ -5,6 +5,7 @@
 
 pub mod backend;
 mod buffer;
+pub mod cache;
 pub mod density;
 pub mod engine;
 mod error;

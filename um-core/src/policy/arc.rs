@@ -28,8 +28,10 @@ impl Policy for Arc {
     }
 
     fn hit(&mut self, page: Page) {
-        let queue = if self.queues.of(page) == EARLY { ONCE } else { AGAIN };
-        self.queues.put(page, queue);
+        match self.queues.of(page) {
+            EARLY => self.queues.put(page, ONCE),
+            _ => self.queues.put(page, AGAIN),
+        }
     }
 
     fn miss(&mut self, page: Page) {
@@ -66,6 +68,14 @@ impl Policy for Arc {
         let over = once > self.target || (once == self.target && self.incoming == AGAIN_GHOST);
         let order = if over { [EARLY, ONCE, AGAIN] } else { [EARLY, AGAIN, ONCE] };
         order.into_iter().find_map(|queue| self.queues.oldest_where(queue, evictable))
+    }
+
+    fn warm(&self, pages: &[Page]) {
+        self.queues.warm(pages);
+    }
+
+    fn warm_further(&self, pages: &[Page]) {
+        self.queues.warm_places(pages);
     }
 
     fn remove(&mut self, page: Page) {

@@ -1,12 +1,14 @@
 //! CLOCK: a queue in which a page that was hit gets a second round. The bit is clear on insertion.
 
-use super::fifo::Fifo;
 use super::marks::Marks;
+use super::queues::{NONE, Queues};
 use super::{Page, Policy};
+
+const RING: u8 = 1;
 
 #[derive(Default)]
 pub(super) struct Clock {
-    ring: Fifo,
+    queues: Queues,
     marks: Marks<1>,
 }
 
@@ -17,7 +19,7 @@ impl Policy for Clock {
 
     fn insert(&mut self, page: Page) {
         self.marks.insert(page);
-        self.ring.insert(page);
+        self.queues.put(page, RING);
     }
 
     fn prefetched(&mut self, page: Page) {
@@ -26,19 +28,24 @@ impl Policy for Clock {
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        let Fifo { nodes, queue } = &mut self.ring;
         // The first round clears every bit, so the second finds any evictable page.
-        for _ in 0..2 * queue.len() {
-            let page = queue.oldest()?;
+        for _ in 0..2 * self.queues.len(RING) {
+            let page = self.queues.oldest(RING)?;
+            self.marks.warm(self.queues.upcoming(RING));
             if !self.marks.spend(page) && evictable(page) {
                 return Some(page);
             }
-            queue.renew(nodes, page);
+            self.queues.put(page, RING);
         }
         None
     }
 
+    fn warm(&self, pages: &[Page]) {
+        self.queues.warm(pages);
+        self.marks.warm(pages);
+    }
+
     fn remove(&mut self, page: Page) {
-        self.ring.remove(page);
+        self.queues.put(page, NONE);
     }
 }

@@ -1,27 +1,27 @@
-//! First in, first out. The other policies that keep a single queue build on it.
+//! First in, first out.
 
-use super::list::{List, Nodes};
+use super::queues::{NONE, Queues};
 use super::{Page, Policy};
 
+const RESIDENT: u8 = 1;
+
 #[derive(Default)]
-pub(super) struct Fifo {
-    pub nodes: Nodes<()>,
-    pub queue: List,
-}
+pub(super) struct Fifo(Queues);
 
 impl Policy for Fifo {
-    #[inline]
     fn insert(&mut self, page: Page) {
-        self.queue.push(&mut self.nodes, page);
+        self.0.put(page, RESIDENT);
     }
 
-    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        self.queue.oldest_where(&self.nodes, evictable)
+        self.0.oldest_where(RESIDENT, evictable)
     }
 
-    #[inline]
     fn remove(&mut self, page: Page) {
-        self.queue.unlink(&mut self.nodes, page);
+        self.0.put(page, NONE);
+    }
+
+    fn warm(&self, pages: &[Page]) {
+        self.0.warm(pages);
     }
 }

@@ -148,6 +148,10 @@ impl Policy for Lirs {
         self.hir.oldest_where(&self.nodes, evictable).or_else(|| self.lir_victim(evictable))
     }
 
+    fn warm(&self, pages: &[Page]) {
+        self.nodes.warm(pages);
+    }
+
     fn remove(&mut self, page: Page) {
         let stamp = self.nodes[page];
         if stamp.kind() == Kind::Hir {

@@ -6,6 +6,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::Page;
+use crate::cache::warm;
 
 const NIL: u32 = u32::MAX;
 
@@ -15,7 +16,7 @@ pub(super) fn grown<T: Default + Clone>(items: &mut Vec<T>, index: usize) -> &mu
     #[cold]
     fn grow<T: Default + Clone>(items: &mut Vec<T>, index: usize) {
         // Doubling would leave up to half of the memory unused.
-        let len = index + 1 + (index / 16).max(63);
+        let len = index + 1 + (index / 32).max(63);
         items.reserve_exact(len - items.len());
         items.resize(len, T::default());
     }
@@ -37,6 +38,11 @@ struct Node<T> {
 pub(super) struct Nodes<T>(Vec<Node<T>>);
 
 impl<T: Default + Clone> Nodes<T> {
+    #[inline]
+    pub fn warm(&self, pages: &[Page]) {
+        pages.iter().for_each(|page| warm(&self.0, page.index()));
+    }
+
     /// The data of a page that may be new.
     #[inline]
     pub fn entry(&mut self, page: Page) -> &mut T {

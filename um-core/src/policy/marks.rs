@@ -4,6 +4,7 @@
 
 use super::Page;
 use super::list::grown;
+use crate::cache::warm;
 
 /// -1 stands for a prefetched page, whose first hit is no reuse.
 #[derive(Default)]
@@ -13,6 +14,11 @@ impl<const MOST: i8> Marks<MOST> {
     #[inline]
     pub fn insert(&mut self, page: Page) {
         *grown(&mut self.0, page.index()) = 0;
+    }
+
+    #[inline]
+    pub fn warm(&self, pages: &[Page]) {
+        pages.iter().for_each(|page| warm(&self.0, page.index()));
     }
 
     pub fn prefetched(&mut self, page: Page) {

@@ -99,6 +99,15 @@ pub trait Policy: Send {
 
     /// The page, which is not resident, was freed. Drop any history of it.
     fn forget(&mut self, _page: Page) {}
+
+    /// Replay will request these pages shortly, so their state is worth having in the cache.
+    /// Not part of the stable interface, and it must not change any answer.
+    #[doc(hidden)]
+    fn warm(&self, _pages: &[Page]) {}
+
+    /// The same a little later, for whatever that state points to.
+    #[doc(hidden)]
+    fn warm_further(&self, _pages: &[Page]) {}
 }
 
 type Make = fn() -> Box<dyn Policy>;

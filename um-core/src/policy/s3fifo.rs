@@ -26,6 +26,7 @@ impl S3Fifo {
     fn small_victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         for _ in 0..self.queues.len(SMALL) {
             let page = self.queues.oldest(SMALL)?;
+            self.marks.warm(self.queues.upcoming(SMALL));
             if self.marks.count(page) >= PROMOTING_HITS {
                 self.marks.insert(page);
                 self.queues.put(page, MAIN);
@@ -41,6 +42,7 @@ impl S3Fifo {
     fn main_victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         for _ in 0..(MOST_HITS as usize + 1) * self.queues.len(MAIN) {
             let page = self.queues.oldest(MAIN)?;
+            self.marks.warm(self.queues.upcoming(MAIN));
             if !self.marks.spend(page) && evictable(page) {
                 return Some(page);
             }
@@ -81,6 +83,11 @@ impl Policy for S3Fifo {
             return Some(page);
         }
         self.small_victim(evictable).or_else(|| self.main_victim(evictable))
+    }
+
+    fn warm(&self, pages: &[Page]) {
+        self.queues.warm(pages);
+        self.marks.warm(pages);
     }
 
     fn remove(&mut self, page: Page) {

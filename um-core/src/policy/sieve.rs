@@ -1,13 +1,14 @@
 //! SIEVE: a hand goes from the oldest page to the newest, and
 //! evicts the first that was not hit since it last passed. Survivors keep their places.
 
-use super::fifo::Fifo;
+use super::list::{List, Nodes};
 use super::marks::Marks;
 use super::{Page, Policy};
 
 #[derive(Default)]
 pub(super) struct Sieve {
-    order: Fifo,
+    nodes: Nodes<()>,
+    queue: List,
     marks: Marks<1>,
     /// The next page to look at; `None` for the oldest.
     hand: Option<Page>,
@@ -19,7 +20,7 @@ impl Policy for Sieve {
     }
 
     fn insert(&mut self, page: Page) {
-        self.order.insert(page);
+        self.queue.push(&mut self.nodes, page);
         self.marks.insert(page);
     }
 
@@ -29,9 +30,9 @@ impl Policy for Sieve {
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        for _ in 0..2 * self.order.queue.len() {
-            let page = self.hand.or(self.order.queue.oldest())?;
-            self.hand = self.order.nodes.newer(page);
+        for _ in 0..2 * self.queue.len() {
+            let page = self.hand.or(self.queue.oldest())?;
+            self.hand = self.nodes.newer(page);
             if !self.marks.spend(page) && evictable(page) {
                 return Some(page);
             }
@@ -39,10 +40,15 @@ impl Policy for Sieve {
         None
     }
 
+    fn warm(&self, pages: &[Page]) {
+        self.nodes.warm(pages);
+        self.marks.warm(pages);
+    }
+
     fn remove(&mut self, page: Page) {
         if self.hand == Some(page) {
-            self.hand = self.order.nodes.newer(page);
+            self.hand = self.nodes.newer(page);
         }
-        self.order.remove(page);
+        self.queue.unlink(&mut self.nodes, page);
     }
 }

@@ -3,10 +3,19 @@
 //! The cursor stays while the requests match, so a page that comes up many times in a cycle (an
 //! accumulator, a tied weight) is told apart by its place. On a mismatch it jumps to the latest
 //! place where the last three requests occurred, or failing that the last two, or the last one.
+//! While its guesses keep failing, as on random access, it goes by three alone, which is much cheaper.
+
+use crate::cache::warm;
 
 /// The longest period that can be learned, in requests.
 pub(crate) const LONGEST_LOG: usize = 1 << 17;
 const LONGEST_CONTEXT: usize = 3;
+/// A wrong guess adds 1 to the doubt and a right one takes off `RELIEF`. From half of the most, the
+/// shorter contexts are left out.
+const MOST_DOUBT: u32 = 512;
+const RELIEF: u32 = 4;
+/// In doubt, a context is looked up this many requests late, when its slot has reached the cache.
+const LAG: usize = 2;
 
 pub(crate) struct Order<T> {
     /// A ring, with request number `n` at `n & mask`.
@@ -18,12 +27,13 @@ pub(crate) struct Order<T> {
     index: Vec<u32>,
     /// How far the cursor is behind the end of the log, or 0 if it is lost.
     period: usize,
+    doubt: u32,
 }
 
 impl<T: Copy + Eq + Into<u64>> Order<T> {
     /// A log of up to `length` requests, a power of two.
     pub fn new(length: usize) -> Self {
-        Self { log: Vec::new(), mask: length - 1, count: 0, index: Vec::new(), period: 0 }
+        Self { log: Vec::new(), mask: length - 1, count: 0, index: Vec::new(), period: 0, doubt: 0 }
     }
 
     /// Where the request made `back` requests ago (from 1) lies in the ring, if it still does.
@@ -64,7 +74,17 @@ impl<T: Copy + Eq + Into<u64>> Order<T> {
         if lost {
             self.period = 0;
         }
-        for (shorter, (slot, entry)) in self.entries(self.count).into_iter().enumerate() {
+        self.doubt = match foreseen {
+            Some(true) => self.doubt.saturating_sub(RELIEF),
+            Some(false) => MOST_DOUBT.min(self.doubt + 1),
+            None => self.doubt,
+        };
+        let (mut end, mut shortest) = (self.count, 0);
+        if self.doubt >= MOST_DOUBT / 2 {
+            (end, shortest) = (self.count - LAG, LONGEST_CONTEXT - 1);
+            warm(&self.index, self.entries(self.count)[shortest].0);
+        }
+        for (shorter, &(slot, entry)) in self.entries(end).iter().enumerate().skip(shortest) {
             let earlier = std::mem::replace(&mut self.index[slot], entry);
             let period = entry.wrapping_sub(earlier) as usize & self.mask;
             if lost
@@ -100,5 +120,23 @@ impl<T: Copy + Eq + Into<u64>> Order<T> {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_a_cycle_after_random_requests_and_stops_doubting() {
+        let (mut order, mut state) = (Order::new(LONGEST_LOG), 1_u64);
+        for _ in 0..1000 {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
+            order.observe((state >> 33) % 100);
+        }
+        assert!(order.doubt >= MOST_DOUBT / 2);
+        let cycle = (0..600).map(|turn| order.observe(1000 + turn % 200));
+        let foreseen = cycle.filter(|guess| *guess == Some(true)).count();
+        assert_eq!((foreseen, order.doubt), (400 - LONGEST_CONTEXT - LAG, 0));
     }
 }

@@ -7,6 +7,7 @@ mod oracle;
 
 use std::sync::Arc;
 
+use um_core::cache::warm;
 use um_core::policy::{Page, Policy};
 use um_core::{Error, Result};
 
@@ -57,43 +58,70 @@ impl Future {
     }
 }
 
+/// The policy for plain demand replay, where each request of the future is one hit or miss, and
+/// only victims leave.
 pub(crate) struct Belady {
     future: Arc<Future>,
-    /// The position of each page's next request.
-    due: Vec<u32>,
+    /// How many requests have come.
+    now: usize,
+    /// The position of each resident page's next request. Past ones stay: they are never largest.
     resident: Positions,
+    /// Some positions that were added lately, with their pages. Most victims are among them, which
+    /// spares a look far ahead in the trace.
+    recent: Vec<(usize, Page)>,
+    /// The position of the page last named as the victim.
+    named: usize,
 }
+
+const RECENT: usize = 1 << 12;
+/// How many requests before its turn a position's word is fetched.
+const NOTICE: usize = 16;
 
 impl Belady {
     pub fn new(future: Arc<Future>) -> Self {
         let resident = Positions::new(future.pages.len() + future.first.len());
-        Self { due: future.first.clone(), resident, future }
+        let recent = vec![(usize::MAX, Page::new(0)); RECENT];
+        Self { future, now: 0, resident, recent, named: 0 }
+    }
+
+    /// Adds the position of the next request for the page now requested, and returns it.
+    fn step(&mut self) -> usize {
+        if let Some(&later) = self.future.next.get(self.now + NOTICE) {
+            warm(&self.resident.levels[0], later as usize / 64);
+        }
+        let due = self.future.next[self.now] as usize;
+        self.now += 1;
+        self.resident.insert(due);
+        due
     }
 }
 
 impl Policy for Belady {
-    fn hit(&mut self, page: Page) {
-        self.remove(page);
-        self.miss(page);
-        self.insert(page);
-    }
-
-    fn miss(&mut self, page: Page) {
-        self.future.advance(&mut self.due[page.index()]);
+    fn hit(&mut self, _page: Page) {
+        self.step();
     }
 
     fn insert(&mut self, page: Page) {
-        self.resident.insert(self.due[page.index()] as usize);
+        let due = self.step();
+        self.recent[due % RECENT] = (due, page);
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
-        std::iter::successors(self.resident.last(), |position| self.resident.before(*position))
-            .map(|position| self.future.page_at(position))
-            .find(|page| evictable(*page))
+        let mut position = self.resident.last();
+        while let Some(at) = position.filter(|at| *at >= self.now) {
+            let (known, page) = self.recent[at % RECENT];
+            let page = if known == at { page } else { self.future.page_at(at) };
+            if evictable(page) {
+                self.named = at;
+                return Some(page);
+            }
+            position = self.resident.before(at);
+        }
+        None
     }
 
-    fn remove(&mut self, page: Page) {
-        self.resident.remove(self.due[page.index()] as usize);
+    fn remove(&mut self, _page: Page) {
+        self.resident.remove(self.named);
     }
 }
 

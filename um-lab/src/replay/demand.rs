@@ -10,6 +10,9 @@ use crate::cost::Work;
 use crate::report::PageMap;
 use crate::trace::{MAX_PAGES, Request, Word};
 
+/// The policy hears of this many requests at a time, some groups before their turn.
+const GROUP: usize = 12;
+
 /// A bit for each page, so that a million pages stay in the processor's cache.
 #[derive(Default)]
 struct Bits(Vec<u64>);
@@ -58,7 +61,16 @@ impl Demand {
         self.resident.0.resize(ids.len().div_ceil(64), 0);
         self.dirty.0.resize(ids.len().div_ceil(64), 0);
         self.counts.requests += block.len() as u64;
-        for request in block.iter().copied().map(Request) {
+        for (at, request) in block.iter().copied().map(Request).enumerate() {
+            if at % GROUP == 0
+                && let Some(coming) = block[at..].first_chunk::<{ 3 * GROUP }>()
+            {
+                let group = |nth: usize| -> [Page; GROUP] {
+                    std::array::from_fn(|at| Request(coming[nth * GROUP + at]).page())
+                };
+                self.policy.warm_further(&group(1));
+                self.policy.warm(&group(2));
+            }
             let page = request.page();
             let missed = !self.resident.has(page);
             let mut victim = None;

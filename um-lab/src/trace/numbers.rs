@@ -1,20 +1,22 @@
 //! Numbers a trace's ids in the order of their first use.
 //!
 //! Replay waits mostly for the cache and TLB misses of this lookup. So small ids index an array,
-//! the rest go through a hash table with one line to fetch for each, both lie in huge pages, and the
-//! lines of a group of ids are fetched together before any is needed. A `HashMap` allows none of it.
+//! the rest go through a hash table with one line to fetch for each, both lie in huge pages, and each
+//! line is fetched some ids before it is needed. A `HashMap` allows none of it.
 
 use std::hash::{BuildHasher, RandomState};
-use std::hint::black_box;
 
 use memmap2::MmapMut;
+use um_core::cache::warm;
 use um_core::{Error, ErrorKind, Result};
 
 use super::Word;
 
 /// Ids below this index the array, which costs memory only where it is touched.
 const SMALL_IDS: u64 = 1 << 23;
-const GROUP: usize = 128;
+const GROUP: usize = 1024;
+/// How many ids before its turn an id's line is fetched.
+const NOTICE: usize = 64;
 
 /// The halves of an id, then its number plus 1. All zeros is a vacant slot.
 type Slot = [u32; 3];
@@ -47,7 +49,7 @@ fn home(id: u64, seed: u64, slots: &[Slot]) -> usize {
         product as u64 ^ (product >> 64) as u64
     };
     let hash = fold(id ^ seed, 0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    // The high bits keep the slots' order when the table doubles, so growing writes in sequence.
+    // The high bits keep the slots' order when the table grows, so growing writes in sequence.
     (hash >> (u64::BITS - slots.len().trailing_zeros())) as usize
 }
 
@@ -70,7 +72,7 @@ fn probe(slots: &mut [Slot], mut at: usize, id: u64) -> &mut u32 {
 
 impl Numbers {
     pub fn new() -> Result<Self> {
-        let (small, slots) = (zeros::<u32>(SMALL_IDS as usize)?, zeros::<Slot>(4 * GROUP)?);
+        let (small, slots) = (zeros::<u32>(SMALL_IDS as usize)?, zeros::<Slot>(8 * GROUP)?);
         Ok(Self { ids: Vec::new(), small, slots, hashed: 0, seed: RandomState::new().hash_one(0) })
     }
 
@@ -82,18 +84,22 @@ impl Numbers {
             }
             let small: &mut [u32] = bytemuck::cast_slice_mut(&mut self.small);
             let slots: &mut [Slot] = bytemuck::cast_slice_mut(&mut self.slots);
-            let mut homes = [0; GROUP];
-            for (at, &id) in homes.iter_mut().zip(ids).filter(|(_, id)| **id >= SMALL_IDS) {
-                *at = home(id, self.seed, slots);
-            }
-            // A loop of loads alone, so that as many as possible are in flight.
-            let fetch = |(&at, &id): (&usize, &u64)| match id {
-                ..SMALL_IDS => small[id as usize],
-                _ => slots[at][0] ^ slots[(at + 1) & (slots.len() - 1)][2],
-            };
-            let fetched = homes.iter().zip(ids).map(fetch).fold(0, |a, b| a ^ b);
-            black_box(fetched);
-            for ((&at, &id), word) in homes.iter().zip(ids).zip(words) {
+            let mut homes = [0; NOTICE];
+            for turn in 0..ids.len() + NOTICE {
+                let at = homes[turn % NOTICE];
+                match ids.get(turn) {
+                    Some(&id @ ..SMALL_IDS) => warm(small, id as usize),
+                    Some(&id) => {
+                        let at = home(id, self.seed, slots);
+                        homes[turn % NOTICE] = at;
+                        // A search often goes on into the next line.
+                        warm(slots, at);
+                        warm(slots, at + 2);
+                    }
+                    None => {}
+                }
+                let Some(due) = turn.checked_sub(NOTICE) else { continue };
+                let id = ids[due];
                 let number =
                     if id < SMALL_IDS { &mut small[id as usize] } else { probe(slots, at, id) };
                 if *number == 0 {
@@ -101,7 +107,7 @@ impl Numbers {
                     self.hashed += usize::from(id >= SMALL_IDS);
                     *number = self.ids.len() as u32;
                 }
-                *word |= *number - 1;
+                words[due] |= *number - 1;
             }
         }
         Ok(())
@@ -109,7 +115,9 @@ impl Numbers {
 
     fn grow(&mut self) -> Result<()> {
         let old: &[Slot] = bytemuck::cast_slice(&self.slots);
-        let mut larger = zeros::<Slot>(old.len() * 2)?;
+        // Fresh memory is slow to get, so small tables skip a size.
+        let factor = if old.len() < 1 << 20 { 4 } else { 2 };
+        let mut larger = zeros::<Slot>(old.len() * factor)?;
         let slots: &mut [Slot] = bytemuck::cast_slice_mut(&mut larger);
         for slot in old.iter().filter(|slot| slot[2] != 0) {
             *probe(slots, home(id_of(slot), self.seed, slots), id_of(slot)) = slot[2];
@@ -126,12 +134,12 @@ mod tests {
     #[test]
     fn small_and_large_ids_keep_their_numbers_as_the_table_grows() {
         let edges = [SMALL_IDS - 1, SMALL_IDS, u64::MAX];
-        let ids: Vec<u64> = (0..5000u64).map(|n| n << (n % 2 * 40)).chain(edges).collect();
+        let ids: Vec<u64> = (0..9000u64).map(|n| n << (n % 2 * 40)).chain(edges).collect();
         let mut numbers = Numbers::new().unwrap();
         for _ in 0..2 {
             let mut words = vec![0; ids.len()];
             numbers.assign(&ids, &mut words).unwrap();
-            assert!(words.into_iter().eq(0..5003));
+            assert!(words.into_iter().eq(0..9003));
         }
         assert_eq!(numbers.ids, ids);
     }

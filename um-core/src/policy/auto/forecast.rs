@@ -48,6 +48,10 @@ impl Forecast {
         !self.plans.is_empty()
     }
 
+    pub fn drop_plans(&mut self) {
+        self.plans.clear();
+    }
+
     /// Keeps the plans, or rebuilds them for the pages that `resident` holds.
     pub fn want_plans(&mut self, resident: &Lru) {
         self.unwanted = 0;
@@ -61,11 +65,15 @@ impl Forecast {
         let lap = self.history.new_lap();
         for plan in &mut self.plans {
             plan.request(&self.history, page, &seen);
-            lap.iter().for_each(|&(page, wait)| plan.reschedule(&self.history, page, wait));
+            if let Some(firsts) = &lap {
+                self.history
+                    .lap(firsts)
+                    .for_each(|(page, wait)| plan.reschedule(&self.history, page, wait));
+            }
         }
         self.unwanted = self.unwanted.saturating_add(1);
         if self.unwanted.saturating_sub(PATIENCE.1) / PATIENCE.0 > self.capacity {
-            self.plans.clear();
+            self.drop_plans();
         }
     }
 

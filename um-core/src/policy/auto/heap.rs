@@ -30,7 +30,7 @@ impl Heap {
         let place = match *grown(&mut self.places, page.index()) {
             0 => {
                 if self.entries.len() == self.entries.capacity() {
-                    self.entries.reserve_exact(self.entries.len() / 8 + SLACK);
+                    self.entries.reserve_exact(self.entries.len() / 32 + SLACK);
                 }
                 self.entries.push((key, page));
                 self.entries.len()

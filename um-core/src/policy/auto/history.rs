@@ -3,6 +3,9 @@
 //! The [`Order`] finds the earlier stretch that the requests are repeating, and the gap that
 //! followed the same request there is the prediction. Failing that, the page's last gap stands in.
 
+use bitvec::vec::BitVec;
+
+use crate::cache::warm;
 use crate::policy::list::grown;
 use crate::policy::{Page, Setting};
 use crate::prefetch::order::{LONGEST_LOG, Order};
@@ -94,6 +97,10 @@ impl History {
         self.brief
     }
 
+    pub fn warm(&self, pages: &[Page]) {
+        pages.iter().for_each(|page| warm(&self.records, page.index()));
+    }
+
     pub fn knows(&self, page: Page) -> bool {
         self.records.get(page.index()).is_some_and(|record| record.last != 0)
     }
@@ -131,30 +138,33 @@ impl History {
         self.regular = self.regularity > if self.regular { ALWAYS / 2 } else { ALWAYS / 4 * 3 };
     }
 
-    /// Once, when the order has followed a new period for long enough to trust it: each page of
-    /// the coming lap, and the time until its first request there. That takes constant time for
-    /// each request followed.
-    pub fn new_lap(&mut self) -> Vec<(Page, u32)> {
-        let Some(period) = self.order.period().filter(|period| self.streak == period / 16 + 8)
-        else {
-            return Vec::new();
-        };
-        let mut repeats = vec![false; period];
-        let mut lap = Vec::new();
+    /// Once, when the order has followed a new period for long enough to trust it: predicts each
+    /// page of the coming lap anew, and returns a bit for each request, set if it is a page's first
+    /// there. That takes constant time for each request followed.
+    #[inline]
+    pub fn new_lap(&mut self) -> Option<BitVec> {
+        let period = self.order.period().filter(|period| self.streak == period / 16 + 8)?;
+        let mut firsts = BitVec::repeat(true, period);
         for (at, page) in self.order.upcoming().enumerate() {
-            let gap = self.order.place(period - at).map_or(0, |place| self.gaps[place]);
+            let gap = self.order.place(period - at).map_or(0, |place| self.gaps[place]) as usize;
             let record = &mut self.records[page as usize];
-            if !repeats[at] && record.last != 0 {
-                let wait = at as u32 + 1;
-                record.next =
-                    self.now.wrapping_sub(record.last).saturating_add(wait).min(LONGEST_GAP);
-                lap.push((Page(page), wait));
+            if record.last == 0 {
+                firsts.set(at, false);
+            } else if firsts[at] {
+                let age = self.now.wrapping_sub(record.last);
+                record.next = age.saturating_add(at as u32 + 1).min(LONGEST_GAP);
             }
-            if let Some(repeat) = repeats.get_mut(at + gap as usize) {
-                *repeat = true;
+            if gap > 0 && at + gap < period {
+                firsts.set(at + gap, false);
             }
         }
-        lap
+        Some(firsts)
+    }
+
+    /// The pages that [`new_lap`](Self::new_lap) has just marked, and the time until each is due.
+    pub fn lap(&self, firsts: &BitVec) -> impl Iterator<Item = (Page, u32)> {
+        let requests = self.order.upcoming().map(Page).zip(1..).zip(firsts);
+        requests.filter(|(_, first)| **first).map(|(request, _)| request)
     }
 
     pub fn forget(&mut self, page: Page) {

@@ -41,6 +41,10 @@ enum Expert {
 
 impl Expert {
     const ALL: [Self; 5] = [Self::Spread, Self::Forecast, Self::Lirs, Self::Lru, Self::Sieve];
+
+    fn forecasts(self) -> bool {
+        matches!(self, Self::Spread | Self::Forecast)
+    }
 }
 
 #[derive(Default)]
@@ -63,18 +67,28 @@ impl Auto {
 
     /// Runs the models, and keeps those experts ready that lead or may come to.
     fn request(&mut self, page: Page) {
-        let leader = self.race.leader();
         let irregular = self.shadows.rhythm() == Rhythm::Irregular;
-        let forecast_wanted = !irregular || matches!(leader, Expert::Spread | Expert::Forecast);
-        if forecast_wanted {
-            self.forecast.want_plans(&self.lru);
+        let modelled = !irregular || self.race.leader().forecasts();
+        if let Some(missed) = self.shadows.request(page, modelled) {
+            self.race.score(missed, self.shadows.rhythm());
         }
         self.reserves.request(page);
-        if irregular || matches!(leader, Expert::Lirs | Expert::Sieve) {
+
+        // Among very many pages there is room for the plans or the reserves, and the leader chooses.
+        let (leader, roomy) = (self.race.leader(), !self.reserves.is_crowded());
+        if leader.forecasts() {
+            self.reserves.drop_if_crowded();
+            self.forecast.want_plans(&self.lru);
+        } else if leader != Expert::Lru {
+            if !roomy {
+                self.forecast.drop_plans();
+            }
             self.reserves.want(&self.lru);
         }
-        if let Some(missed) = self.shadows.request(page, forecast_wanted) {
-            self.race.score(missed, self.shadows.rhythm());
+        if irregular && (roomy || !self.forecast.has_plans()) {
+            self.reserves.want(&self.lru);
+        } else if !irregular && (roomy || self.reserves.are_dropped()) {
+            self.forecast.want_plans(&self.lru);
         }
     }
 }
@@ -126,6 +140,12 @@ impl Policy for Auto {
         }
     }
 
+    fn warm(&self, pages: &[Page]) {
+        self.lru.warm(pages);
+        self.reserves.warm(pages);
+        self.forecast.history().warm(pages);
+    }
+
     fn remove(&mut self, page: Page) {
         self.tell(|expert| expert.remove(page));
         self.forecast.remove(0, page);
@@ -135,5 +155,41 @@ impl Policy for Auto {
         self.tell(|expert| expert.forget(page));
         self.forecast.forget(page);
         self.shadows.forget(page);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg_attr(miri, ignore = "too slow")]
+    fn among_very_many_pages_plans_and_reserves_take_turns() {
+        let (mut auto, mut resident) = (Auto::default(), std::collections::BTreeSet::new());
+        auto.configure(Setting::new(50));
+        let (mut state, mut kept) = (1_u32, Vec::new());
+        for turn in 0..24_000 {
+            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            let skewed = (state >> 24) * (state >> 16 & 255) / 256;
+            let page = Page(100_000 + if turn / 8000 == 1 { skewed } else { turn % 70 });
+            if resident.contains(&page) {
+                auto.hit(page);
+            } else {
+                auto.miss(page);
+                if resident.len() == 50 {
+                    let victim = auto.victim(&|_| true).unwrap();
+                    assert!(resident.remove(&victim));
+                    auto.remove(victim);
+                }
+                auto.insert(page);
+                resident.insert(page);
+            }
+            kept.push((auto.forecast.has_plans(), !auto.reserves.are_dropped()));
+        }
+        assert!(!kept.contains(&(true, true)));
+        assert_eq!(
+            [7999, 15_999, 23_999].map(|at| kept[at]),
+            [(true, false), (false, true), (true, false)]
+        );
     }
 }

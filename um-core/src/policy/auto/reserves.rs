@@ -42,6 +42,17 @@ impl Reserves {
         }
     }
 
+    pub fn warm(&self, pages: &[Page]) {
+        if let Some(Pair { lirs, sieve }) = &self.pair {
+            lirs.warm(pages);
+            sieve.warm(pages);
+        }
+    }
+
+    pub fn are_dropped(&self) -> bool {
+        self.pair.is_none()
+    }
+
     /// The experts, rebuilt if need be for the pages that `resident` holds.
     pub fn want(&mut self, resident: &Lru) -> &mut Pair {
         self.grace = self.pages;
@@ -60,7 +71,17 @@ impl Reserves {
     pub fn request(&mut self, page: Page) {
         self.pages = self.pages.max(page.index());
         self.grace = self.grace.saturating_sub(1);
-        if self.grace == 0 && self.pages > MANY_PAGES {
+        if self.grace == 0 {
+            self.drop_if_crowded();
+        }
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.pages > MANY_PAGES
+    }
+
+    pub fn drop_if_crowded(&mut self) {
+        if self.is_crowded() {
             self.pair = None;
         }
     }
