@@ -86,7 +86,9 @@ def test_a_replaced_file_does_not_change_the_model(folder):
     size = shard.stat().st_size
     shard.unlink()
     shard.write_bytes(bytes(size))
-    torch.testing.assert_close(model.state_dict(), layers().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        model.state_dict(), layers().state_dict(), rtol=0, atol=0, check_device=False
+    )
 
 
 def test_a_file_that_changes_is_an_error(folder):
