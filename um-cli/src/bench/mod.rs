@@ -105,7 +105,8 @@ pub fn report(args: &Args, show: impl Fn(&str) -> Result<()>) -> Result<Report> 
     let what = format!("with a budget of {}, the benchmarks", format_size(budget));
     check_fits(&probe, &what, largest.saturating_mul(2))?;
     if cases.iter().any(|case| case.kind == Kind::BeyondCard) {
-        check_fits(&probe, "--size", args.size.unwrap_or(0))?;
+        let held = args.budget.map_or_else(|| probe.budget(um::Device(0)), Ok)?;
+        check_fits(&probe, "--size", args.size.unwrap_or(0).saturating_sub(held))?;
     }
 
     // A budget that the back end refuses is bad input, not a failure of every case.

@@ -285,10 +285,18 @@ impl<'a> Rig<'a> {
 impl Loaded {
     /// Also returns the sum of the words.
     fn generate(manager: Manager, bytes: usize, reach: Reach) -> Result<(Self, u64)> {
-        check_fits(&manager, "the data", bytes as u64)?;
         let device = Device::new(&manager)?;
         let mut data = Paged::new(manager.alloc(bytes)?, &device, reach);
-        let sum = data.fill(&word, &ProgressBar::hidden())?;
+        let sum = if bytes as u64 <= manager.host_limit() {
+            data.fill(&word, &ProgressBar::hidden())?
+        } else {
+            check_fits(
+                &manager,
+                "the data beyond the budget",
+                (bytes as u64).saturating_sub(manager.budget(um::Device(0))?),
+            )?;
+            data.fill_through_device(&word)?
+        };
         Ok((Self { data, device, manager, bytes }, sum))
     }
 

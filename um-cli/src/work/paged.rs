@@ -1,7 +1,7 @@
 //! Data in a managed buffer, and the ways that a job's kernels reach it.
 
 use indicatif::ProgressBar;
-use um::{Error, ErrorKind, ManagedBuffer, Manager, Result, format_size};
+use um::{Advice, Error, ErrorKind, Location, ManagedBuffer, Manager, Result, format_size};
 
 use super::Job;
 use crate::device::Device;
@@ -60,6 +60,22 @@ impl Paged {
             let mut view = self.buffer.overwrite(start..bytes.min(start + PIECE))?;
             sum = sum.wrapping_add(generate::fill(&mut view, start as u64 / 4, word));
             progress.inc(view.len() as u64);
+        }
+        Ok(sum)
+    }
+
+    /// Like `fill`, for data that the host cannot hold: only the pages that are evicted reach it.
+    pub fn fill_through_device(&mut self, word: &(impl Fn(u64) -> u32 + Sync)) -> Result<u64> {
+        const PIECE: usize = 64 << 20;
+        let (bytes, stream, mut sum) = (self.buffer.len(), self.device.stream(), 0u64);
+        // Kernels read it in place, so it takes no frames and the policy sees the data alone.
+        let mut staging = self.buffer.manager().alloc::<u8>(2 * PIECE)?;
+        staging.advise(.., Advice::PreferredLocation(Location::Host))?;
+        for (turn, start) in (0..bytes).step_by(PIECE).enumerate() {
+            let len = PIECE.min(bytes - start);
+            let mut half = staging.slice_mut(turn % 2 * PIECE..turn % 2 * PIECE + len)?;
+            sum = sum.wrapping_add(generate::fill(&mut half.write(..)?, start as u64 / 4, word));
+            self.buffer.slice_mut(start..start + len)?.copy_from(&half, stream)?;
         }
         Ok(sum)
     }
