@@ -123,6 +123,10 @@ impl Homes {
 }
 
 impl OuterHome {
+    pub fn is_registered(&self) -> bool {
+        matches!(self.route, Route::Direct(_))
+    }
+
     /// Starts copying `bytes` at `offset` to the device address `to`.
     ///
     /// # Safety

@@ -97,7 +97,16 @@ impl Link {
         let download = |piece| unsafe { copier.download(at(&piece), piece) };
         let all = || pieces(bytes, PIECE_BYTES.min(bytes / 2));
 
-        self.to_device = bytes as f64 / fastest(device, || all().try_for_each(upload))?;
+        // The floor is the link's best, and two streams can get more from it than one.
+        let other = Copier::new(gpu, host)?;
+        let in_turns = || {
+            all().zip([&copier, &other].into_iter().cycle()).try_for_each(|(piece, copier)| {
+                // SAFETY: as above.
+                unsafe { copier.upload(at(&piece), piece) }
+            })
+        };
+        let one_stream = fastest(device, || all().try_for_each(upload))?;
+        self.to_device = bytes as f64 / one_stream.min(fastest(device, in_turns)?);
         self.to_host = bytes as f64 / fastest(device, || all().try_for_each(download))?;
         // Each direction goes over its own half, twice.
         let half = || pieces(bytes / 2, PIECE_BYTES);

@@ -178,6 +178,12 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// that cannot read its file, which may never succeed, returns [`Fence::failed`] instead.
     fn execute(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>>;
 
+    /// Whether the step only queues work, in less time than it takes to wake the mover thread. It is
+    /// called under the manager's lock, while no step is running.
+    fn is_quick(&self, _step: &Step) -> bool {
+        false
+    }
+
     /// Passes advice on to a driver that pages by itself. Returns false if the platform lacks it.
     fn advise(&self, _span: Span, _advice: Advice, _set: bool) -> Result<bool> {
         Ok(true)

@@ -52,7 +52,8 @@ fn frame_ids(backing: &[Backing]) -> impl Iterator<Item = Option<u32>> {
 }
 
 impl Shared {
-    /// Returns when `count` steps have been started, and leaves the rest to the mover thread.
+    /// Returns when `count` steps have been started, and leaves the slow ones among the rest to
+    /// the mover thread.
     pub(super) fn drive(&self, state: &mut Locked<'_>, count: u64) -> Result<()> {
         while state.queue.done < count {
             if let Some(lost) = &state.lost {
@@ -64,6 +65,13 @@ impl Shared {
                 self.run_next(state)?;
             }
         }
+        // Another thread in the driver would hold up this one's launches for longer than these take.
+        // A failure is for whoever needs the step.
+        while !state.queue.running
+            && !state.queue.stalled
+            && state.queue.steps.front().is_some_and(|step| self.backend.is_quick(step))
+            && self.run_next(state).is_ok()
+        {}
         self.wake_mover(state);
         Ok(())
     }

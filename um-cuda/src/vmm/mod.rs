@@ -7,6 +7,7 @@ mod steps;
 mod window;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::Mutex;
@@ -45,9 +46,17 @@ pub struct CudaBackend {
 
 /// What each device has.
 struct Link {
-    inward: Arc<Lane>,
+    /// Copies take these in turn, so that each covers the pause between two copies of the other.
+    inward: [Arc<Lane>; 2],
+    copies_in: AtomicUsize,
     outward: Arc<Lane>,
     windows: Mutex<Windows>,
+}
+
+impl Link {
+    fn next_inward(&self) -> &Arc<Lane> {
+        &self.inward[self.copies_in.load(Relaxed) % 2]
+    }
 }
 
 struct Region {
@@ -179,7 +188,8 @@ unsafe impl Backend for CudaBackend {
                 self.gpus.all.iter().filter(|user| self.peers || user.ordinal == gpu.ordinal);
             let rights = Rights::new(users.map(|user| on_device(user.ordinal)));
             self.links.push(Link {
-                inward: Lane::new(&gpu.context)?,
+                inward: [Lane::new(&gpu.context)?, Lane::new(&gpu.context)?],
+                copies_in: AtomicUsize::new(0),
                 outward: Lane::new(&gpu.context)?,
                 windows: Mutex::new(Windows::new(setup.page_bytes, rights)),
             });
@@ -220,7 +230,7 @@ unsafe impl Backend for CudaBackend {
         let _current = self.enter();
         let mut unmapped = true;
         for (link, window) in self.links.iter().zip(&region.windows) {
-            let _current = link.inward.context.enter();
+            let _current = link.outward.context.enter();
             let mut windows = link.windows.lock();
             let addresses = window.base..window.base + region.bytes;
             // The region's users have ended, and a wait for them could only fail.
@@ -266,6 +276,10 @@ unsafe impl Backend for CudaBackend {
         self.run(step, after)
     }
 
+    fn is_quick(&self, step: &Step) -> bool {
+        self.only_queues(step).unwrap_or(false)
+    }
+
     fn create_stream(&self, device: Device) -> Result<Stream> {
         UserStream::create(&self.gpus, device)
     }
@@ -289,7 +303,9 @@ impl Drop for CudaBackend {
         let _current = self.enter();
         // The manager has waited for every lease, so only our own copies can be under way.
         for link in &self.links {
-            let _ = twice(|| link.inward.synchronize().and(link.outward.synchronize()));
+            for lane in link.inward.iter().chain([&link.outward]) {
+                let _ = twice(|| lane.synchronize());
+            }
         }
         for id in self.regions.get_mut().keys().copied().collect::<Vec<_>>() {
             self.release(id);

@@ -1,5 +1,7 @@
 //! Carrying out the engine's steps. Nothing here waits for the device on the usual path: work is
-//! queued on a device's inward or outward stream, behind the fences that it must follow.
+//! queued on a device's inward or outward streams, behind the fences that it must follow.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use um_core::backend::{Backing, Fence, Frame, Span, Step};
 use um_core::{Device, Error, ErrorKind, Location, Result};
@@ -35,7 +37,12 @@ impl CudaBackend {
             }
             Step::Copy { span, from, to } => {
                 let _range = Profiled::new(format_args!("um copy to {to}"));
-                self.copy(span, from, to, after)
+                let fence = self.copy(span, from, to, after)?;
+                if let Location::Device(device) = to {
+                    // Only now: a copy that is tried again must follow what its first try queued.
+                    self.links[device.0].copies_in.fetch_add(1, Relaxed);
+                }
+                Ok(fence)
             }
             Step::Zero { span, at } => {
                 let _range = Profiled::new(format_args!("um zero"));
@@ -53,20 +60,42 @@ impl CudaBackend {
         }
     }
 
-    fn map(&self, device: Device, span: Span, backing: &[Backing], after: &[Fence]) -> Result<()> {
-        let (region, link) = (self.region(span)?, &self.links[device.0]);
+    /// Whether the step makes no mapping call and waits for nothing.
+    pub(super) fn only_queues(&self, step: &Step) -> Result<bool> {
+        Ok(match *step {
+            Step::Map { device, span, ref backing } => {
+                let region = self.region(span)?;
+                let memories = self.memories(&region, span, backing)?;
+                let windows = self.links[device.0].windows.try_lock();
+                windows.is_some_and(|windows| windows.has(region.window(device, span), &memories))
+            }
+            Step::Unmap { .. } => !self.synchronous,
+            Step::Copy { span, .. } => match &self.region(span)?.host {
+                HostSide::Pages(_) => true,
+                HostSide::Outer(home) => home.is_registered(),
+            },
+            _ => false,
+        })
+    }
+
+    /// The handle of each page's memory.
+    fn memories(&self, region: &Region, span: Span, backing: &[Backing]) -> Result<Vec<u64>> {
         let handle = |(backing, page): (&Backing, Span)| match (backing, &region.host) {
             (Backing::Frame(frame), _) => self.frames.lock().get(&frame.id).map(|memory| memory.0),
             (Backing::Host, HostSide::Pages(pages)) => pages.handle(page.offset()),
             (Backing::Host, HostSide::Outer(_)) => None,
         };
-        let memories: Option<Vec<u64>> =
+        let memories: Option<_> =
             backing.iter().zip(span.split(self.page_bytes)).map(handle).collect();
-        let memories =
-            memories.ok_or_else(|| Error::invalid(format!("{span:?} has no memory to map")))?;
-        let _current = link.inward.context.enter()?;
+        memories.ok_or_else(|| Error::invalid(format!("{span:?} has no memory to map")))
+    }
+
+    fn map(&self, device: Device, span: Span, backing: &[Backing], after: &[Fence]) -> Result<()> {
+        let (region, link) = (self.region(span)?, &self.links[device.0]);
+        let memories = self.memories(&region, span, backing)?;
+        let _current = link.outward.context.enter()?;
         link.windows.lock().map(region.window(device, span), &memories)?;
-        link.inward.follow(after)
+        link.inward.iter().try_for_each(|lane| lane.follow(after))
     }
 
     fn copy(
@@ -79,7 +108,7 @@ impl CudaBackend {
         let region = self.region(span)?;
         let (offset, bytes) = (span.offset(), span.len());
         let lane = match (from, to) {
-            (_, Location::Device(to)) => &self.links[to.0].inward,
+            (_, Location::Device(to)) => self.links[to.0].next_inward(),
             (Location::Device(from), _) => &self.links[from.0].outward,
             _ => return Err(Error::invalid("a copy has a device at one end")),
         };
@@ -126,7 +155,7 @@ impl CudaBackend {
         // SAFETY: the engine has mapped the bytes, and `after` has every earlier user.
         let fill =
             |stream| unsafe { cu!(cuMemsetD8Async(address, 0, span.len() as usize, stream)) };
-        self.links[device.0].inward.run(after, fill)
+        self.links[device.0].next_inward().run(after, fill)
     }
 
     fn destroy_frame(&self, frame: Frame, after: &[Fence]) -> Result<()> {
@@ -134,7 +163,7 @@ impl CudaBackend {
             return Ok(());
         };
         let link = &self.links[frame.device.0];
-        let _current = link.inward.context.enter()?;
+        let _current = link.outward.context.enter()?;
         after.iter().try_for_each(|fence| fence.wait())?;
         link.windows.lock().unmap_memory(handle)?;
         let mut frames = self.frames.lock();

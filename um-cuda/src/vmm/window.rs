@@ -37,6 +37,13 @@ impl Windows {
         Self { page_bytes, rights, mappings: BTreeMap::new(), by_memory: FxHashMap::default() }
     }
 
+    /// Whether these handles are already mapped at the pages from `first` on.
+    pub fn has(&self, first: u64, memories: &[u64]) -> bool {
+        (first..).step_by(self.page_bytes as usize).zip(memories).all(|(address, memory)| {
+            self.mappings.get(&address).is_some_and(|old| old.memory == *memory && old.granted)
+        })
+    }
+
     /// Maps a handle at each page from `first` on. After a failure it can be called again.
     pub fn map(&mut self, first: u64, memories: &[u64]) -> Result<()> {
         let addresses = (first..).step_by(self.page_bytes as usize);
