@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from conftest import ON_GPU
 
@@ -35,6 +37,8 @@ def test_distilgpt2_at_half_its_size_gives_the_plain_logits():
     try:
         file = hf_hub_download(name, "model.safetensors")
     except OSError as why:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"cannot download {name}: {why}")
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     # As loaded, the weights lie unaligned in the mapped file, and CPU kernels then round otherwise.
