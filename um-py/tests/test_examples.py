@@ -16,6 +16,11 @@ def test_the_quickstart():
     assert printed == f"{2 << 24} True\n"
 
 
+def test_the_readme_shows_the_quickstart():
+    code = (EXAMPLES / "quickstart.py").read_text().split('"""\n\n')[1]
+    assert f"```python\n{code}```" in (EXAMPLES.parents[1] / "README.md").read_text()
+
+
 def test_two_ranks_share_a_dataset(tmp_path):
     pytest.importorskip("torch")
     table = np.random.default_rng(0).random((600_001, 8), np.float32)

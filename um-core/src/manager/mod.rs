@@ -218,6 +218,7 @@ impl Manager {
     /// # Safety
     ///
     /// `handle` must be a stream of `device` that outlives the result, its clones and its leases.
+    /// Its context must outlive the manager.
     pub unsafe fn stream_from_raw(&self, device: Device, handle: u64) -> Result<Stream> {
         self.shared().lock()?.engine.budget(device)?;
         // SAFETY: the caller's promise is the one that the back end asks for.
