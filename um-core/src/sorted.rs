@@ -5,9 +5,10 @@
 //! Each leaf is filed under a lower bound of its keys, and only the leaf under 0 may be empty.
 
 use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
 
 const LEAF: usize = 128;
-/// Leaves grow by this many items at a time.
+/// Leaves grow, and are searched, by this many items at a time.
 const STEP: usize = 8;
 
 #[derive(Debug)]
@@ -29,26 +30,26 @@ impl<T> Sorted<T> {
 
     pub fn get(&self, key: u64, key_of: impl Fn(&T) -> u64) -> Option<&T> {
         let (bound, leaf) = self.leaves.range(..=key).next_back()?;
-        // Consecutive keys, the usual case, need no search.
-        let guess = leaf.get((key - bound) as usize).filter(|item| key_of(item) == key);
-        guess.or_else(|| leaf.binary_search_by_key(&key, key_of).ok().map(|at| &leaf[at]))
+        search(*bound, leaf, key, key_of).ok().map(|at| &leaf[at])
     }
 
     /// The items whose keys are at least `key`, lowest first.
     pub fn up_from(&self, key: u64, key_of: impl Fn(&T) -> u64) -> impl Iterator<Item = &T> {
-        let (bound, skipped) =
-            self.leaves.range(..=key).next_back().map_or((0, 0), |(at, leaf)| {
-                (*at, leaf.partition_point(|item| key_of(item) < key))
-            });
-        self.leaves.range(bound..).flat_map(|(_, leaf)| leaf).skip(skipped)
+        let first = self.leaves.range(..=key).next_back().map_or(&[][..], |(bound, leaf)| {
+            &leaf[search(*bound, leaf, key, key_of).unwrap_or_else(|at| at)..]
+        });
+        // Most callers stop within the first leaf.
+        let later = std::iter::once_with(move || self.leaves.range((Excluded(key), Unbounded)));
+        first.iter().chain(later.flatten().flat_map(|(_, leaf)| leaf))
     }
 
     /// The items whose keys are at most `key`, highest first.
     pub fn down_from(&self, key: u64, key_of: impl Fn(&T) -> u64) -> impl Iterator<Item = &T> {
-        let mut leaves = self.leaves.range(..=key).rev().map(|(_, leaf)| &leaf[..]);
-        let last = leaves.next().unwrap_or_default();
-        let last = &last[..last.partition_point(|item| key_of(item) <= key)];
-        last.iter().rev().chain(leaves.flat_map(|leaf| leaf.iter().rev()))
+        let mut leaves = self.leaves.range(..=key).rev();
+        let last = leaves.next().map_or(&[][..], |(bound, leaf)| {
+            &leaf[..search(*bound, leaf, key, key_of).map_or_else(|at| at, |at| at + 1)]
+        });
+        last.iter().rev().chain(leaves.flat_map(|(_, leaf)| leaf.iter().rev()))
     }
 
     /// Adds the item, in place of any with the same key.
@@ -96,6 +97,20 @@ impl<T> Sorted<T> {
             tighten(bound, leaf)
         });
     }
+}
+
+/// The place in a leaf that has `key`, or else the place where it belongs.
+fn search<T>(bound: u64, leaf: &[T], key: u64, key_of: impl Fn(&T) -> u64) -> Result<usize, usize> {
+    // Consecutive keys, the usual case for pages, need no search.
+    let guess = (key - bound) as usize;
+    if leaf.get(guess).is_some_and(|item| key_of(item) == key) {
+        return Ok(guess);
+    }
+    // These loads can all miss the cache at once, where those of a binary search take turns.
+    let passed = leaf.chunks_exact(STEP).filter(|items| key_of(&items[STEP - 1]) < key).count();
+    let (start, end) = (passed * STEP, leaf.len().min(passed * STEP + STEP));
+    let found = leaf[start..end].binary_search_by_key(&key, key_of);
+    found.map(|at| start + at).map_err(|at| start + at)
 }
 
 /// Frees a leaf's spare room, and returns whether the leaf is still needed.
