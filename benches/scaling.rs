@@ -110,13 +110,14 @@ fn main() -> Result<()> {
     let write_sweep = |pages| engine_passes(pages, Access::Write, |turn| turn);
     let random_reads = |pages| engine_passes(pages, Access::Read, scatter);
     let cases: [Case<'_>; 7] = [
+        // First, while the file is still in the system's cache.
+        ("MiB of file", 64, &read_file),
         ("pages, read sweep", 10_000, &read_sweep),
         ("pages, read sweep", 30_000, &read_sweep),
         ("pages, write sweep", 30_000, &write_sweep),
         ("pages, random reads", 10_000, &random_reads),
         ("pages, random reads", 30_000, &random_reads),
         ("buffers of 4 KiB", 20_000, &buffers),
-        ("MiB of file", 64, &read_file),
     ];
     println!(
         "{:>28} {:>9} {:>11} {:>12} {:>12} {:>12} {:>12}",
