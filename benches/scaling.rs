@@ -59,11 +59,17 @@ fn measure(run: &dyn Fn(u64) -> Result<()>, count: u64, runs: u32) -> Result<(f6
 }
 
 /// The host fills `pages` pages, and the device makes three passes over them in half the room.
-fn engine_passes(pages: u64, access: Access, order: impl Fn(u64) -> u64) -> Result<()> {
+fn engine_passes(
+    pages: u64,
+    advisers: [&str; 2],
+    access: Access,
+    order: impl Fn(u64) -> u64,
+) -> Result<()> {
     const PAGE: u64 = 64 << 10;
     let settings = Settings { depth: 4, ..Settings::new(PAGE, pages / 2 * PAGE) };
-    let mut engine =
-        Engine::new(settings, || Ok((policy::by_name("auto")?, prefetch::by_name("auto")?)))?;
+    let mut engine = Engine::new(settings, || {
+        Ok((policy::by_name(advisers[0])?, prefetch::by_name(advisers[1])?))
+    })?;
     let region = RegionId(0);
     engine.apply(
         &Input::Reserve { region, bytes: 1 << 43, kind: RegionKind::Paged },
@@ -105,13 +111,16 @@ fn main() -> Result<()> {
         let table = manager.map_file::<u8>(file.path(), 0, (mebibytes << 20) as usize)?;
         table.chunks(1, &manager.stream()?)?.try_for_each(|lease| lease?.release())
     };
+    const DEFAULTS: [&str; 2] = ["auto", "auto"];
     type Case<'a> = (&'a str, u64, &'a dyn Fn(u64) -> Result<()>);
-    let read_sweep = |pages| engine_passes(pages, Access::Read, |turn| turn);
-    let write_sweep = |pages| engine_passes(pages, Access::Write, |turn| turn);
-    let random_reads = |pages| engine_passes(pages, Access::Read, scatter);
-    let cases: [Case<'_>; 7] = [
+    let read_sweep = |pages| engine_passes(pages, DEFAULTS, Access::Read, |turn| turn);
+    let write_sweep = |pages| engine_passes(pages, DEFAULTS, Access::Write, |turn| turn);
+    let random_reads = |pages| engine_passes(pages, DEFAULTS, Access::Read, scatter);
+    let plain_sweep = |pages| engine_passes(pages, ["lru", "none"], Access::Read, |turn| turn);
+    let cases: [Case<'_>; 8] = [
         // First, while the file is still in the system's cache.
         ("MiB of file", 64, &read_file),
+        ("pages, lru, no prefetch", 10_000, &plain_sweep),
         ("pages, read sweep", 10_000, &read_sweep),
         ("pages, read sweep", 30_000, &read_sweep),
         ("pages, write sweep", 30_000, &write_sweep),
@@ -120,7 +129,7 @@ fn main() -> Result<()> {
         ("buffers of 4 KiB", 20_000, &buffers),
     ];
     println!(
-        "{:>28} {:>9} {:>11} {:>12} {:>12} {:>12} {:>12}",
+        "{:>30} {:>9} {:>11} {:>12} {:>12} {:>12} {:>12}",
         "", "seconds", "bytes each", "10x: time", "10x: memory", "bytes each", "each added"
     );
     for (name, count, run) in cases {
@@ -129,7 +138,7 @@ fn main() -> Result<()> {
         let (more_seconds, more_bytes) = measure(run, 10 * count, 1)?;
         let seconds = earlier.midpoint(measure(run, count, 5)?.0);
         println!(
-            "{:>28} {seconds:9.3} {:11.0} {:11.1}x {:11.1}x {:12.0} {:12.0}",
+            "{:>30} {seconds:9.3} {:11.0} {:11.1}x {:11.1}x {:12.0} {:12.0}",
             format!("{count} {name}"),
             bytes / count as f64,
             more_seconds / seconds,

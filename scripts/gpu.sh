@@ -23,7 +23,7 @@ stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conforman
 
 stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
 
-stage_beyond-card() { $um bench --backend cuda --only beyond-card --warm-up 3; }
+stage_beyond-card() { $um bench --backend cuda --only beyond-card --warm-up 3 ${BEYOND_SIZE:+--size "$BEYOND_SIZE"}; }
 
 stage_numpy() { python3 um-cli/scripts/check_numpy.py $um bundle/words.safetensors --backend cuda; }
 

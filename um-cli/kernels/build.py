@@ -62,12 +62,8 @@ def compile_ptx(sources: list[Path]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compile the kernels to kernels.ptx.")
-    parser.add_argument(
-        "--check", action="store_true", help="only check that it is up to date"
-    )
-    parser.add_argument(
-        "sources", nargs="*", type=Path, default=[HERE / name for name in SOURCES]
-    )
+    parser.add_argument("--check", action="store_true", help="only check that it is up to date")
+    parser.add_argument("sources", nargs="*", type=Path, default=[HERE / name for name in SOURCES])
     args = parser.parse_args()
     target = args.sources[0].with_name("kernels.ptx")
     if not args.check:

@@ -56,7 +56,7 @@ def distances(table: Table, points: Table) -> Table:
     """For each point, its squared distance to each row. Blocks keep the gaps in cache."""
     out = np.empty((len(points), len(table)))
     for start in range(0, len(table), 256):
-        for point, row in zip(points, out):
+        for point, row in zip(points, out, strict=True):
             gaps = table[start : start + 256] - point
             row[start : start + 256] = np.einsum("ij,ij->i", gaps, gaps)
     return out
