@@ -100,11 +100,15 @@ class Decoder:
 
         host = torch.zeros(256 << 20, dtype=torch.uint8, pin_memory=True)
         device = host.cuda()
-        start = time.perf_counter()
-        for _ in range(16):
-            device.copy_(host, non_blocking=True)
-        torch.cuda.synchronize()
-        return 16 * host.nbytes / (time.perf_counter() - start)
+        best = 0.0
+        for _ in range(5):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(8):
+                device.copy_(host, non_blocking=True)
+            torch.cuda.synchronize()
+            best = max(best, 8 * host.nbytes / (time.perf_counter() - start))
+        return best
 
     def twin(self) -> Any:
         """Another model with the same weight tensors, which offloading replaces in it alone."""
