@@ -96,18 +96,21 @@ class Decoder:
 
     @staticmethod
     def link_rate() -> float:
+        """The best of plain copies from PyTorch's pinned memory and from um's, which can differ."""
         import torch
 
-        host = torch.zeros(256 << 20, dtype=torch.uint8, pin_memory=True)
+        host = torch.randint(256, (1 << 30,), dtype=torch.uint8).pin_memory()
         device = host.cuda()
+        manager = um.Manager("2GiB", backend="cuda", page_size="64MiB")
+        array = manager.array(host.numpy())
         best = 0.0
-        for _ in range(5):
-            torch.cuda.synchronize()
+        for upload in [partial(device.copy_, host, non_blocking=True), array.prefetch] * 5:
+            array.evict()
+            manager.synchronize()
             start = time.perf_counter()
-            for _ in range(8):
-                device.copy_(host, non_blocking=True)
-            torch.cuda.synchronize()
-            best = max(best, 8 * host.nbytes / (time.perf_counter() - start))
+            upload()
+            manager.synchronize()
+            best = max(best, host.nbytes / (time.perf_counter() - start))
         return best
 
     def twin(self) -> Any:
