@@ -133,6 +133,8 @@ fn main() -> Result<()> {
         "", "seconds", "bytes each", "10x: time", "10x: memory", "bytes each", "each added"
     );
     for (name, count, run) in cases {
+        // A virtual machine's first touch of its memory is slow, and only the larger size would pay.
+        run(10 * count)?;
         // Both sizes get the same work around the same moment, so a busy machine slows them alike.
         let (earlier, bytes) = measure(run, count, 5)?;
         let (more_seconds, more_bytes) = measure(run, 10 * count, 1)?;
