@@ -104,7 +104,11 @@ class Decoder:
         manager = um.Manager("2GiB", backend="cuda", page_size="64MiB")
         array = manager.array(host.numpy())
         best = 0.0
-        for upload in [partial(device.copy_, host, non_blocking=True), array.prefetch] * 5:
+        uploads: list[Callable[[], object]] = [
+            partial(device.copy_, host, non_blocking=True),
+            array.prefetch,
+        ]
+        for upload in uploads * 5:
             array.evict()
             manager.synchronize()
             start = time.perf_counter()
