@@ -1,7 +1,7 @@
 //! Running the engine's steps, one at a time and in order.
 //!
-//! A caller that needs a step runs it itself; the mover thread runs those that nobody waits for
-//! yet. A step that fails stays at the head of the queue and is tried again by the next caller who
+//! A caller runs the steps that it needs, and any quick ones after them; the mover thread runs the
+//! rest. A step that fails stays at the head of the queue and is tried again by the next caller who
 //! needs it. So the engine never has to undo a decision, and a failure loses nothing.
 
 use std::collections::VecDeque;
