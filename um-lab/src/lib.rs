@@ -22,6 +22,7 @@ mod belady;
 mod capacity;
 mod cost;
 mod nvidia;
+mod outcome;
 mod replay;
 mod report;
 mod script;
@@ -29,6 +30,7 @@ mod trace;
 
 pub use capacity::Capacity;
 pub use cost::CostModel;
-pub use replay::{Outcome, Replay, Results, policy_names};
+pub use outcome::{Outcome, Results};
+pub use replay::{Replay, policy_names};
 pub use trace::{Format, Trace};
 pub use um_core::{Error, ErrorKind, Result, policy, prefetch};

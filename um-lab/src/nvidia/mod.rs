@@ -17,7 +17,7 @@ use rustc_hash::FxBuildHasher;
 use um_core::density::Density;
 
 use crate::cost::{CostModel, Work};
-use crate::replay::Counts;
+use crate::outcome::Counts;
 use crate::report::PageMap;
 use crate::script::Effect;
 

@@ -5,8 +5,9 @@
 use um_core::policy::{Page, Policy, Setting};
 use um_core::{Error, ErrorKind, Result};
 
-use super::{Counts, Run};
+use super::run::Run;
 use crate::cost::Work;
+use crate::outcome::Counts;
 use crate::report::PageMap;
 use crate::trace::{MAX_PAGES, Request, Word};
 

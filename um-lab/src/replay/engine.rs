@@ -6,11 +6,10 @@ use um_core::policy::Policy;
 use um_core::record::Header;
 use um_core::{Device, Error, ErrorKind, EventKind, Result};
 
-use super::Counts;
-use super::run::{Factory, Run};
-use super::workload::Watch;
+use super::run::{Factory, Run, Watch};
 use crate::belady::Oracle;
 use crate::cost::{Pace, Timeline};
+use crate::outcome::Counts;
 use crate::report::PageMap;
 use crate::script::{Effect, Effects, Script};
 

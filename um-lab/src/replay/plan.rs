@@ -10,12 +10,14 @@ use um_core::{Error, ErrorKind, Result};
 use super::demand::Demand;
 use super::recording::Recording;
 use super::requests::Requests;
-use super::run::{Candidate, Common, Kind, Prefetch, Run};
-use super::workload::{Player, Watch, Workload};
-use super::{Replay, Results, study};
+use super::run::{Candidate, Common, Kind, Prefetch, Run, Watch};
+use super::settings::Replay;
+use super::study;
+use super::workload::{Player, Workload};
+use crate::capacity::Capacity;
 use crate::cost::Export;
-use crate::trace::{Identified, Reader};
-use crate::{Capacity, Trace};
+use crate::outcome::Results;
+use crate::trace::{Identified, Reader, Trace};
 
 const ID_PAGE_BYTES: u64 = 2 << 20;
 const ADDRESS_PAGE_BYTES: u64 = 4 << 10;
@@ -28,7 +30,14 @@ struct Plan {
     common: Common,
 }
 
-pub(super) fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
+impl Replay {
+    /// Reads the trace, once, and plays every run, on all cores.
+    pub fn run(&self, trace: Trace) -> Result<Results> {
+        carry_out(self, trace)
+    }
+}
+
+fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
     let name = trace.name().to_owned();
     let in_trace = |error: Error| match error.kind() {
         ErrorKind::Policy => error,

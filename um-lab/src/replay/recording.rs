@@ -6,10 +6,10 @@ use rustc_hash::FxHashSet;
 use um_core::record::{Header, Reader, Record};
 use um_core::{Error, Result};
 
-use super::Counts;
 use super::run::Run;
 use super::spool::Spool;
 use crate::nvidia::Driver;
+use crate::outcome::Counts;
 use crate::script::{Effect, Effects, Script};
 use crate::trace::{Contents, MAX_REQUEST_PAGES, empty, read_error};
 

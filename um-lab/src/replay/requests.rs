@@ -7,11 +7,11 @@ use um_core::engine::{Input, RegionKind};
 use um_core::record::Record;
 use um_core::{Access, Device, Result};
 
-use super::Counts;
 use super::run::Run;
 use super::spool::Spool;
 use crate::belady::Future;
 use crate::nvidia::Driver;
+use crate::outcome::Counts;
 use crate::script::Script;
 use crate::trace::{Contents, Reader, Request};
 

@@ -7,12 +7,13 @@ use um_core::policy::{self, Policy};
 use um_core::prefetch::{self, Prefetcher};
 use um_core::{Error, ErrorKind, Result};
 
-use super::{Counts, Outcome};
-use crate::cost::CostModel;
+use crate::cost::{CostModel, Export};
+use crate::outcome::{Counts, Outcome};
+use crate::report::PageMap;
 
 pub(super) type Factory<T> = Arc<dyn Fn() -> Result<Box<T>> + Send + Sync>;
 
-/// The names that [`Replay::policy`](super::Replay::policy) takes: those that also run live, then
+/// The names that [`Replay::policy`](crate::Replay::policy) takes: those that also run live, then
 /// `nvidia` and `belady`.
 pub fn policy_names() -> impl Iterator<Item = &'static str> {
     policy::names().chain(["nvidia", "belady"])
@@ -77,6 +78,13 @@ impl Common {
     }
 }
 
+/// What to draw from a run besides its counts.
+#[derive(Default)]
+pub(super) struct Watch<'a> {
+    pub map: Option<&'a mut PageMap>,
+    pub export: Option<&'a mut Export>,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Run<'a> {
     pub policy: &'a Candidate,
@@ -93,6 +101,25 @@ impl Run<'_> {
         }
     }
 
+    fn outcome(&self, counts: Counts) -> Outcome {
+        Outcome {
+            policy: self.policy.name.clone(),
+            capacity: self.capacity,
+            requests: counts.requests,
+            misses: counts.misses,
+            evictions: counts.evictions,
+            bytes_to_device: counts.bytes_to_device,
+            bytes_to_host: counts.bytes_to_host,
+            modelled_seconds: counts.seconds,
+            page_bytes: self.common.page_bytes,
+            prefetch: self.prefetch().to_owned(),
+            prefetches: counts.prefetches,
+            prefetches_used: counts.prefetches_used,
+            prefetches_wasted: counts.prefetches_wasted,
+            policy_errors: counts.policy_errors,
+        }
+    }
+
     /// Calls `play`, and blames the policy for a panic.
     pub fn guard(&self, play: impl FnOnce() -> Result<Counts>) -> Result<Outcome> {
         let result = catch_unwind(AssertUnwindSafe(play)).unwrap_or_else(|panic| {
@@ -100,7 +127,7 @@ impl Run<'_> {
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
             Err(Error::new(ErrorKind::Policy, format!("it panicked: {text}")))
         });
-        result.map(|counts| Outcome::new(self, counts)).map_err(|error| match error.kind() {
+        result.map(|counts| self.outcome(counts)).map_err(|error| match error.kind() {
             ErrorKind::Policy => {
                 let (name, capacity) = (&self.policy.name, self.capacity);
                 let message = format!("the policy {name:?} failed at capacity {capacity}");

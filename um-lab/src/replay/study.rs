@@ -4,10 +4,10 @@
 use rayon::prelude::*;
 use um_core::{ErrorKind, Result, policy};
 
-use super::Outcome;
-use super::run::{Candidate, Run};
-use super::workload::{Player, Watch};
-use crate::Capacity;
+use super::run::{Candidate, Run, Watch};
+use super::workload::Player;
+use crate::capacity::Capacity;
+use crate::outcome::Outcome;
 use crate::report::{PageMap, Study};
 
 const CURVE_PERCENTS: [u8; 14] = [2, 5, 10, 20, 30, 40, 50, 60, 70, 80, 85, 90, 95, 100];

@@ -5,8 +5,8 @@ use std::io::Cursor;
 use um_core::policy;
 
 use super::requests::Requests;
-use super::run::{Candidate, Common, Prefetch, Run};
-use super::workload::{Player, Watch, Workload};
+use super::run::{Candidate, Common, Prefetch, Run, Watch};
+use super::workload::{Player, Workload};
 use crate::cost::Export;
 use crate::trace::Identified;
 use crate::{CostModel, Outcome, Trace};

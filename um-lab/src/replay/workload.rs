@@ -11,11 +11,10 @@ use super::demand::Demand;
 use super::engine::{self, Chooser};
 use super::recording::Recording;
 use super::requests::Requests;
-use super::run::{Kind, Run};
-use super::{Counts, Outcome, Progress};
+use super::run::{Kind, Run, Watch};
 use crate::belady::{Belady, Foresight, Oracle};
-use crate::cost::Export;
 use crate::nvidia::Driver;
+use crate::outcome::{Counts, Outcome};
 use crate::report::PageMap;
 use crate::script::Script;
 use crate::trace::Contents;
@@ -34,12 +33,8 @@ impl Workload {
     }
 }
 
-/// What to draw from a run besides its counts.
-#[derive(Default)]
-pub(super) struct Watch<'a> {
-    pub map: Option<&'a mut PageMap>,
-    pub export: Option<&'a mut Export>,
-}
+/// Hears how many runs are finished, and how many are planned.
+pub(super) type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
 
 pub(super) struct Player<'a> {
     pub workload: &'a Workload,

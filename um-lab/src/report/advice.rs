@@ -5,7 +5,7 @@
 use um_core::format_size;
 
 use super::Study;
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 /// The least saving, in percent, that is worth a change.
 const WORTHWHILE: u64 = 10;

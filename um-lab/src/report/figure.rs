@@ -7,7 +7,7 @@ use std::fmt::{self, Display, Write};
 
 use um_core::format_size;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 const LEFT: f64 = 58.0;
 const RIGHT: f64 = 508.0;

@@ -8,7 +8,7 @@ use std::fmt::{self, Write};
 
 use um_core::format_size;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 use figure::{Chart, Escaped, Unit, grouped, series_class};
 pub(crate) use map::PageMap;
 

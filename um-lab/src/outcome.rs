@@ -2,10 +2,9 @@
 
 use serde::Serialize;
 
-use super::Run;
 use crate::cost::{CostModel, Work};
 
-/// Everything that [`Replay::run`](super::Replay::run) produced.
+/// Everything that [`Replay::run`](crate::Replay::run) produced.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Results {
@@ -15,7 +14,7 @@ pub struct Results {
     pub distinct_pages: u64,
     /// What the user should know about the trace, such as that it was cut short.
     pub warnings: Vec<String>,
-    /// The sentence on what to change, if a [report](super::Replay::report) was written.
+    /// The sentence on what to change, if a [report](crate::Replay::report) was written.
     pub advice: Option<String>,
 }
 
@@ -54,25 +53,6 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub(super) fn new(run: &Run<'_>, counts: Counts) -> Self {
-        Self {
-            policy: run.policy.name.clone(),
-            capacity: run.capacity,
-            requests: counts.requests,
-            misses: counts.misses,
-            evictions: counts.evictions,
-            bytes_to_device: counts.bytes_to_device,
-            bytes_to_host: counts.bytes_to_host,
-            modelled_seconds: counts.seconds,
-            page_bytes: run.common.page_bytes,
-            prefetch: run.prefetch().to_owned(),
-            prefetches: counts.prefetches,
-            prefetches_used: counts.prefetches_used,
-            prefetches_wasted: counts.prefetches_wasted,
-            policy_errors: counts.policy_errors,
-        }
-    }
-
     /// Bytes copied either way.
     pub(crate) fn traffic(&self) -> u64 {
         self.bytes_to_device.saturating_add(self.bytes_to_host)
