@@ -5,14 +5,23 @@ use clap::Parser;
 use serde_json::Value;
 use um_standin::{Fault, Launch};
 
-use crate::kernel::{self, Assign, Distances, Gather, Kernel, Matmul, Rows, Select, Sweep, Update};
-use crate::{Cli, Command, bench, doctor, run};
+use crate::commands::{Cli, Command, bench, doctor, run};
+use crate::device::kernel::{self, Kernel, PTX};
+use crate::workloads::gather::SumRows;
+use crate::workloads::generate::random;
+use crate::workloads::kmeans::{Assign, Update};
+use crate::workloads::knn::{Distances, Select};
+use crate::workloads::matmul::Matmul;
+use crate::workloads::sweep::SumWords;
+use crate::workloads::table::Rows;
 
 /// A field that holds an address, the bytes there, and whether the kernel writes them.
 type Use<'a> = (&'a mut u64, u64, bool);
 
 /// Runs the kernel on copies of what `uses` names, and stores the written ones.
 fn register<K: Kernel>(uses: fn(&mut K) -> Vec<Use>) {
+    let parameter = format!(".align 8 .b8 {}_param_0[{}]", K::NAME, size_of::<K>());
+    assert!(PTX.contains(&parameter), "the PTX does not take the struct that we pass: {parameter}");
     um_standin::register_kernel(K::NAME, &[size_of::<K>()], move |launch: &Launch| {
         let (mut arguments, mut copies) = (launch.param::<K>(0), Vec::new());
         for (field, bytes, written) in uses(&mut arguments) {
@@ -38,8 +47,10 @@ fn with_rows<'a>(rows: &'a mut Rows, others: [Use<'a>; 2]) -> Vec<Use<'a>> {
 
 fn driver(settings: &str) -> um_standin::Session {
     let session = um_standin::session(settings);
-    register::<Sweep>(|a| vec![(&mut a.words, 4 * a.count, a.add != 0), (&mut a.total, 8, true)]);
-    register::<Gather>(|a| {
+    register::<SumWords>(|a| {
+        vec![(&mut a.words, 4 * a.count, a.add != 0), (&mut a.total, 8, true)]
+    });
+    register::<SumRows>(|a| {
         let picks = (&mut a.picks, 8 * a.pick_count, false);
         vec![(&mut a.rows, 512 * a.count, false), picks, (&mut a.total, 8, true)]
     });
@@ -87,7 +98,7 @@ fn every_workload_gives_the_simulators_result() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, rows: u64| {
         let path = folder.path().join(name);
-        let values = |row| (0..99).map(move |column| crate::generate::random(row, column) as u8);
+        let values = |row| (0..99).map(move |column| random(row, column) as u8);
         let bytes = (0..rows).flat_map(|row| 99u32.to_le_bytes().into_iter().chain(values(row)));
         std::fs::write(&path, Vec::from_iter(bytes)).unwrap();
         path.display().to_string()
@@ -182,7 +193,7 @@ fn the_self_test_passes_and_skips_only_what_the_platform_lacks() {
 #[test]
 fn the_self_test_notices_a_kernel_that_does_nothing() {
     let _driver = driver("");
-    um_standin::register_kernel(Sweep::NAME, &[size_of::<Sweep>()], |_| Ok(()));
+    um_standin::register_kernel(SumWords::NAME, &[size_of::<SumWords>()], |_| Ok(()));
     let checked = doctor::check::run(um::Backend::Cuda);
     assert!(checked.first_failure().unwrap().contains("wrong result"));
 }

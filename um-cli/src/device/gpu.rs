@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
 use um::{Error, ErrorKind, Result, Stream};
 
-use crate::kernel::{Kernel, PTX, THREADS};
+use super::kernel::{Kernel, PTX, THREADS};
 
 /// Turns a driver's failure into ours.
 pub trait Driver<T> {

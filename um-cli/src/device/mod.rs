@@ -4,6 +4,7 @@
 //! data alone.
 
 mod gpu;
+pub mod kernel;
 
 use std::marker::PhantomData;
 use std::rc::Rc;
@@ -13,10 +14,9 @@ use std::time::Instant;
 use bytemuck::Pod;
 use cudarc::driver::CudaEvent;
 pub use gpu::{DeviceMemory, Driver, Gpu};
+use kernel::Kernel;
 use memmap2::{MmapMut, MmapRaw};
 use um::{Error, ErrorKind, Manager, Result, Stream};
-
-use crate::kernel::{self, Kernel};
 
 /// Where kernels run. Clones share the stream.
 #[derive(Clone)]

@@ -37,6 +37,15 @@ pub fn zipf_pick(seed: u64, index: u64, rows: u64, alpha: f64) -> u64 {
     (log.exp() as u64).clamp(1, rows) - 1
 }
 
+/// The sum of `count` consecutive words from `first` on, each modulo 2^32; itself modulo 2^64.
+pub fn sum_of_words(first: u64, count: u64) -> u64 {
+    let below = |end: u128| {
+        let triangle = |n: u128| n * n.saturating_sub(1) / 2;
+        (end >> 32) * triangle(1 << 32) + triangle(end % (1 << 32))
+    };
+    (below(u128::from(first) + u128::from(count)) - below(first.into())) as u64
+}
+
 /// Fills `bytes` with `word(first)` and the words after it, on every core, and returns their sum.
 pub fn fill(bytes: &mut [u8], first: u64, word: &(impl Fn(u64) -> u32 + Sync)) -> u64 {
     // A huge page, so that no two threads wait for the same one to be cleared.
@@ -61,6 +70,15 @@ mod tests {
     #[test]
     fn random_is_splitmix64() {
         assert_eq!([random(0, 0), random(0, 1)], [0xE220_A839_7B1D_CDAF, 0x6E78_9E6A_A1B9_65F4]);
+    }
+
+    #[test]
+    fn the_closed_form_holds_where_words_wrap() {
+        for first in [0, 5, (1 << 32) - 3, (7 << 32) - 1] {
+            let plain: u64 = (first..first + 10).map(|word| word % (1 << 32)).sum();
+            assert_eq!(sum_of_words(first, 10), plain);
+        }
+        assert_eq!(sum_of_words(9, 2 << 32), (1 << 32) * ((1 << 32) - 1));
     }
 
     #[test]

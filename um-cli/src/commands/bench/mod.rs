@@ -23,9 +23,9 @@ use rig::Rig;
 use um::{Error, ErrorKind, Manager, Result, format_size};
 
 use crate::device::{Device, Driver};
+use crate::harness::check_fits;
+use crate::harness::flags::{Paging, build_aloud, size};
 use crate::output;
-use crate::run::{Paging, build_aloud, size};
-use crate::work::check_fits;
 
 /// Budgets are whole multiples of this, so that every fraction of one that a case uses is whole rows.
 const BUDGET_STEP: u64 = 1 << 20;

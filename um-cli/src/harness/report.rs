@@ -5,8 +5,9 @@ use std::fmt::Write;
 use serde::Serialize;
 use um::{Result, Stats, format_size};
 
+use super::check_total;
 use crate::output::duration;
-use crate::work::{Clusters, check_total};
+use crate::workloads::kmeans::Clusters;
 
 /// The most items of a list that the table shows.
 const SHOWN: usize = 16;

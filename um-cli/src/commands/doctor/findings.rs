@@ -8,7 +8,7 @@ use um_cuda::DeviceProbe;
 
 use super::nvml::{Management, Settings};
 use super::{advice, builder};
-use crate::bench::{self, Link};
+use crate::commands::bench::{self, Link};
 
 /// Enough for the link's full rate, and measured in a fraction of a second.
 const LINK_BYTES: u64 = 256 << 20;

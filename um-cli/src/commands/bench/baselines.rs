@@ -11,7 +11,7 @@ use um::Result;
 use super::host::HostData;
 use super::trial::{Passes, Trial};
 use crate::device::{Device, DeviceMemory, Driver, Gpu, Scratch};
-use crate::work::Job;
+use crate::harness::Job;
 
 /// The size of each copy, enough for the link's full rate.
 pub const PIECE_BYTES: usize = 32 << 20;

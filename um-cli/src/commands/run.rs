@@ -1,19 +1,12 @@
 //! `um run`: one workload over paged data, and what the paging cost.
 
-mod flags;
-mod matmul;
-mod report;
-mod rows;
-mod session;
-mod words;
-
 use clap::Subcommand;
-use flags::Flags;
-pub use flags::{Paging, build_aloud, size};
-use report::Report;
 use um::Result;
 
+use crate::harness::Report;
+use crate::harness::flags::Flags;
 use crate::output;
+use crate::workloads::{gather, kmeans, knn, matmul, sweep};
 
 /// Run a workload over data that is larger than the budget
 #[derive(clap::Args)]
@@ -28,23 +21,23 @@ pub struct Args {
 #[derive(Subcommand)]
 enum Workload {
     /// Find the nearest rows to each query
-    Knn(rows::KnnArgs),
+    Knn(knn::Args),
     /// Cluster rows by Lloyd's method
-    Kmeans(rows::KmeansArgs),
+    Kmeans(kmeans::Args),
     /// Sum a buffer again and again
-    Sweep(words::SweepArgs),
+    Sweep(sweep::Args),
     /// Sum 512-byte rows picked at random
-    Gather(words::GatherArgs),
+    Gather(gather::Args),
     /// Multiply two square matrices, tile by tile
     Matmul(matmul::Args),
 }
 
 pub fn report(Args { workload, flags }: &Args) -> Result<Report> {
     match workload {
-        Workload::Knn(args) => rows::knn(args, flags),
-        Workload::Kmeans(args) => rows::kmeans(args, flags),
-        Workload::Sweep(args) => words::sweep(args, flags),
-        Workload::Gather(args) => words::gather(args, flags),
+        Workload::Knn(args) => knn::run(args, flags),
+        Workload::Kmeans(args) => kmeans::run(args, flags),
+        Workload::Sweep(args) => sweep::run(args, flags),
+        Workload::Gather(args) => gather::run(args, flags),
         Workload::Matmul(args) => matmul::run(args, flags),
     }
 }

@@ -5,7 +5,7 @@ use um::{Advice, Error, ErrorKind, Location, ManagedBuffer, Manager, Result, for
 
 use super::Job;
 use crate::device::Device;
-use crate::generate;
+use crate::workloads::generate;
 
 /// How a pass reaches the data.
 #[derive(Clone, Copy)]

@@ -11,7 +11,8 @@ use um::Result;
 use super::baselines::{Copier, PIECE_BYTES, pieces};
 use super::host::HostData;
 use crate::device::{Device, Driver, Gpu, Scratch};
-use crate::work::{Job, Sweep};
+use crate::harness::Job;
+use crate::workloads::sweep::Sweep;
 
 /// How many small operations are timed together.
 const SMALL: usize = 200;

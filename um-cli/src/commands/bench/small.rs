@@ -7,7 +7,8 @@ use um::{ManagedBuffer, Manager, Result};
 
 use super::report::Figures;
 use crate::device::Device;
-use crate::work::{Job, Sweep, check_total};
+use crate::harness::{Job, check_total};
+use crate::workloads::sweep::Sweep;
 
 const SMALL_WORDS: usize = 1024;
 const SMALL_BYTES: u64 = 4 * SMALL_WORDS as u64;

@@ -1,21 +1,19 @@
-//! The workloads' kernels. Each is a struct of arguments, which the GPU gets as it is, and a
+//! What a kernel is: a struct of arguments, which the GPU gets as it is, and a
 //! function that does the same on the simulator.
 //!
 //! The structs mirror those in `kernels/*.cu`, field for field. Every field has 64 bits, and an
 //! address is valid wherever the kernel runs.
 
-mod rows;
-mod words;
-
 use bytemuck::Pod;
-pub use rows::{Assign, Distances, Flaws, Neighbor, Rows, Select, Update};
-pub use words::{Gather, Matmul, Sweep};
 
 /// The GPU code of every kernel, made by `kernels/build.py`.
 pub const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
 
 /// The threads of a block.
 pub const THREADS: u32 = 256;
+
+/// The blocks of a simple kernel that a multiprocessor runs at once, at the least.
+pub const RESIDENT_BLOCKS: u64 = 4;
 
 /// The arguments of one launch.
 pub trait Kernel: Pod + Send {
@@ -58,7 +56,7 @@ pub unsafe fn simulate<K: Kernel>(kernel: &K) {
 /// # Safety
 ///
 /// `address` must hold `count` values that nothing writes while the result is in use.
-unsafe fn shared<'a, T: Pod>(address: u64, count: u64) -> &'a [T] {
+pub unsafe fn shared<'a, T: Pod>(address: u64, count: u64) -> &'a [T] {
     // SAFETY: passed on from the caller.
     unsafe { std::slice::from_raw_parts(address as *const T, count as usize) }
 }
@@ -66,27 +64,7 @@ unsafe fn shared<'a, T: Pod>(address: u64, count: u64) -> &'a [T] {
 /// # Safety
 ///
 /// `address` must hold `count` values that nothing else uses while the result is in use.
-unsafe fn exclusive<'a, T: Pod>(address: u64, count: u64) -> &'a mut [T] {
+pub unsafe fn exclusive<'a, T: Pod>(address: u64, count: u64) -> &'a mut [T] {
     // SAFETY: passed on from the caller.
     unsafe { std::slice::from_raw_parts_mut(address as *mut T, count as usize) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_ptx_takes_the_structs_that_we_pass() {
-        fn check<K: Kernel>() {
-            let parameter = format!(".align 8 .b8 {}_param_0[{}]", K::NAME, size_of::<K>());
-            assert!(PTX.contains(&parameter), "no {parameter}");
-        }
-        check::<Sweep>();
-        check::<Gather>();
-        check::<Matmul>();
-        check::<Assign>();
-        check::<Update>();
-        check::<Distances>();
-        check::<Select>();
-    }
 }

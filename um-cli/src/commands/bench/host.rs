@@ -8,7 +8,7 @@ use memmap2::MmapRaw;
 use um::Result;
 
 use crate::device::{Device, Driver, host_memory};
-use crate::generate;
+use crate::workloads::generate;
 
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -5,17 +5,17 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
 use clap::value_parser;
 use rayon::prelude::*;
 use um::Result;
 
-use super::flags::Flags;
-use super::report::{Outcome, Report};
-use super::session::{Origin, Session};
+use super::generate::random;
+use super::sweep::Sweep;
 use crate::device::Device;
-use crate::generate::random;
-use crate::kernel::Matmul;
-use crate::work::{Paged, Reach, Sweep};
+use crate::device::kernel::{Kernel, exclusive, shared};
+use crate::harness::flags::Flags;
+use crate::harness::{Origin, Outcome, Paged, Reach, Report, Session};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -113,4 +113,38 @@ pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
     })?;
     product.pass(&mut sum)?;
     session.finish(Outcome::checksum(sum.total()?, expected)?)
+}
+
+/// `product += left * right`, for square matrices in row order whose side is a multiple of 64.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Matmul {
+    pub left: u64,
+    pub right: u64,
+    pub product: u64,
+    pub side: u64,
+}
+
+impl Kernel for Matmul {
+    const NAME: &'static str = "matmul";
+
+    fn blocks(&self, _processors: u64) -> u64 {
+        (self.side / 64).pow(2)
+    }
+
+    #[inline(always)]
+    unsafe fn simulate(&self) {
+        let (side, count) = (self.side as usize, self.side.pow(2));
+        // SAFETY: the caller vouches for the fields.
+        let (left, right, product): (&[u32], &[u32], &mut [u32]) = unsafe {
+            (shared(self.left, count), shared(self.right, count), exclusive(self.product, count))
+        };
+        for (left, product) in left.chunks_exact(side).zip(product.chunks_exact_mut(side)) {
+            for (&factor, right) in left.iter().zip(right.chunks_exact(side)) {
+                for (product, &right) in product.iter_mut().zip(right) {
+                    *product = product.wrapping_add(factor.wrapping_mul(right));
+                }
+            }
+        }
+    }
 }

@@ -8,7 +8,8 @@ use um::{Advice, Backend, Error, ErrorKind, Manager, Result};
 
 use super::{builder, text};
 use crate::device::Device;
-use crate::work::{Paged, Reach, Sweep, check_total};
+use crate::harness::{Paged, Reach, check_total};
+use crate::workloads::sweep::Sweep;
 
 const FRAMES: u64 = 16;
 

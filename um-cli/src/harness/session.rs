@@ -7,8 +7,8 @@ use um::{Backend, Builder, Dataset, Error, Manager, Result, format_size};
 
 use super::flags::{Access, Budget, Flags, build_aloud};
 use super::report::{Outcome, Report};
+use super::{Paged, Reach, check_fits};
 use crate::device::{Device, Mark};
-use crate::work::{Paged, Reach, check_fits};
 
 /// Later passes count in the total time only, so that a long run's memory stays flat.
 const MAX_TIMED_PASSES: u64 = 10_000;

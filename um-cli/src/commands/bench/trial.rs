@@ -7,8 +7,12 @@ use um::{Error, ErrorKind, Manager, Result, Stats};
 
 use super::host::word;
 use crate::device::Device;
-use crate::generate::{COLUMNS, random, zipf_pick};
-use crate::work::{Clusters, Gather, Job, Kmeans, Sweep, Table, check_total};
+use crate::harness::{Job, check_total};
+use crate::workloads::gather::Gather;
+use crate::workloads::generate::{COLUMNS, random, zipf_pick};
+use crate::workloads::kmeans::{Clusters, Kmeans};
+use crate::workloads::sweep::Sweep;
+use crate::workloads::table::Table;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Picks {

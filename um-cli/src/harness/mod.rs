@@ -1,21 +1,16 @@
-//! Computations that take their data a piece at a time, wherever that piece is. `um run` feeds them
-//! from managed buffers, and `um bench` from its baselines too.
+//! What every workload stands on: the flags, a manager made from them, paged data, timed passes and
+//! the report.
 
-mod gather;
-mod kmeans;
-mod knn;
+pub mod flags;
 mod paged;
-mod sweep;
-mod table;
+mod report;
+mod session;
 
 use std::ops::Range;
 
-pub use gather::Gather;
-pub use kmeans::{Clusters, Kmeans};
-pub use knn::Knn;
 pub use paged::{Paged, Reach, check_fits};
-pub use sweep::Sweep;
-pub use table::Table;
+pub use report::{Outcome, Report};
+pub use session::{Origin, Session};
 use um::{Error, ErrorKind, Result};
 
 /// Fails unless the sum that kernels found is the one that the host worked out.
@@ -27,7 +22,8 @@ pub fn check_total(total: u64, expected: u64) -> Result<()> {
     Ok(())
 }
 
-/// A computation made of passes over one range of bytes.
+/// A computation made of passes over one range of bytes, which it takes a piece at a time, wherever
+/// that piece is. `um run` feeds it from managed buffers, and `um bench` from its baselines too.
 pub trait Job {
     /// Pieces must start and end at multiples of this many bytes.
     fn row_bytes(&self) -> usize;

@@ -18,7 +18,9 @@ use super::link::Link;
 use super::report::{Floor, Paging};
 use super::trial::{Passes, Timing, Trial};
 use crate::device::Device;
-use crate::work::{Gather, Paged, Reach, Table, check_fits};
+use crate::harness::{Paged, Reach, check_fits};
+use crate::workloads::gather::Gather;
+use crate::workloads::table::Table;
 
 /// A manager with the data in one buffer.
 struct Loaded {
