@@ -100,6 +100,21 @@ fn a_calibration_and_a_compute_rate_set_the_modelled_time() {
 }
 
 #[test]
+fn times_are_shown_only_for_pages_that_a_card_has() {
+    let table = |size| String::from_utf8(replay(&["-", "--page-size", size], LOOP).stdout).unwrap();
+    assert!(table("2MiB").contains("remaps  ") && table("2MiB").contains(" modelled"));
+    assert!(!table("1MiB").contains(" modelled") && table("1MiB").contains("No times are shown"));
+    let json = replay(&["-", "--page-size=1MiB", "--json"], LOOP);
+    assert!(String::from_utf8_lossy(&json.stderr).contains("no card's time"));
+}
+
+#[test]
+fn a_warm_up_is_left_out_of_the_counts() {
+    let entries = entries(replay(&["-", "--capacity=4", "--warm-up=3", "--json"], LOOP));
+    assert_eq!(json!([entries[0]["requests"], entries[0]["misses"]]), json!([5, 1]));
+}
+
+#[test]
 fn bad_input_exits_2_with_the_cause_and_prints_no_result() {
     for (args, stdin, cause) in [
         (&["-"][..], "1\n2\nthree\n", "standard input: line 3"),
@@ -110,6 +125,7 @@ fn bad_input_exits_2_with_the_cause_and_prints_no_result() {
         (&["-", "--policy", "best"], LOOP, "choose from auto"),
         (&["-", "--capacity", "0"], LOOP, "holds no page"),
         (&["-", "--capacity", "lots"], LOOP, "not a capacity"),
+        (&["-", "--warm-up", "100%"], LOOP, "not a warm-up"),
         (&["-", "--format", "xml"], LOOP, "oracleGeneral"),
         (&["-", "--compute-rate", "nan"], LOOP, "compute rate"),
         (&["-", "--calibration", "no-such-file"], LOOP, "no-such-file"),

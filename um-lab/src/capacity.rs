@@ -25,10 +25,7 @@ impl Capacity {
                 format!("{} with pages of {}", format_size(bytes), format_size(page_bytes)),
             ),
             Self::Percent(percent) => {
-                // In integers, so that 29% of 100 is 29 and not 28.999...
-                let millionths = u128::from((percent * 1e6).round() as u64);
-                let pages = millionths * u128::from(distinct) / 100_000_000;
-                (pages.try_into().unwrap_or(u64::MAX), format!("{percent}% of {distinct} pages"))
+                (share(percent, distinct), format!("{percent}% of {distinct} pages"))
             }
         };
         match pages {
@@ -42,6 +39,12 @@ impl Capacity {
             _ => Ok(pages),
         }
     }
+}
+
+/// A percentage of a count, rounded down. In integers, so that 29% of 100 is 29 and not 28.999...
+pub(crate) fn share(percent: f64, count: u64) -> u64 {
+    let millionths = u128::from((percent * 1e6).round() as u64);
+    (millionths * u128::from(count) / 100_000_000).try_into().unwrap_or(u64::MAX)
 }
 
 impl FromStr for Capacity {

@@ -27,6 +27,7 @@ mod replay;
 mod report;
 mod script;
 mod trace;
+mod warm_up;
 
 pub use capacity::Capacity;
 pub use cost::CostModel;
@@ -34,3 +35,4 @@ pub use outcome::{Outcome, Results};
 pub use replay::{Replay, policy_names};
 pub use trace::{Format, Trace};
 pub use um_core::{Error, ErrorKind, Result, policy, prefetch};
+pub use warm_up::WarmUp;

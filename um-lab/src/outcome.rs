@@ -14,6 +14,8 @@ pub struct Results {
     pub distinct_pages: u64,
     /// What the user should know about the trace, such as that it was cut short.
     pub warnings: Vec<String>,
+    /// Why the times of this replay say nothing about a card, if they do not.
+    pub why_no_times: Option<String>,
     /// The sentence on what to change, if a [report](crate::Replay::report) was written.
     pub advice: Option<String>,
 }
@@ -26,7 +28,7 @@ pub struct Outcome {
     pub policy: String,
     /// The room, in pages.
     pub capacity: u64,
-    /// Requests for pages, counted after ranges are split.
+    /// Requests for pages, counted after ranges are split. Like all counts, it leaves out a warm-up.
     pub requests: u64,
     /// Requests that had to wait for their page. A hit on a prefetched page is none.
     pub misses: u64,
@@ -36,7 +38,7 @@ pub struct Outcome {
     pub bytes_to_device: u64,
     /// Bytes copied back. Nothing is flushed at the end.
     pub bytes_to_host: u64,
-    /// How long the [`CostModel`] expects a card to take.
+    /// How long the [`CostModel`] expects a card to take, but see [`Results::why_no_times`].
     pub modelled_seconds: f64,
     /// The page size.
     pub page_bytes: u64,
@@ -50,6 +52,8 @@ pub struct Outcome {
     pub prefetches_wasted: u64,
     /// Wrong answers and panics of the policy or the prefetcher that the engine worked around.
     pub policy_errors: u64,
+    /// Pages that had to be mapped, because they did not get back the frame that they last had.
+    pub remaps: u64,
 }
 
 impl Outcome {
@@ -75,13 +79,31 @@ pub(crate) struct Counts {
     pub prefetches_used: u64,
     pub prefetches_wasted: u64,
     pub policy_errors: u64,
+    pub remaps: u64,
     pub seconds: f64,
 }
 
 impl Counts {
     /// Adds the bytes and the time of work in which nothing overlaps.
     pub fn with_serial(self, work: &Work, cost: &CostModel) -> Self {
-        let Work { bytes_to_device, bytes_to_host, .. } = *work;
-        Self { bytes_to_device, bytes_to_host, seconds: cost.serial_seconds(work), ..self }
+        let Work { bytes_to_device, bytes_to_host, remaps, .. } = *work;
+        Self { bytes_to_device, bytes_to_host, remaps, seconds: cost.serial_seconds(work), ..self }
+    }
+
+    /// What was counted after `earlier`. A policy's errors count whenever they came.
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            requests: self.requests - earlier.requests,
+            misses: self.misses - earlier.misses,
+            evictions: self.evictions - earlier.evictions,
+            bytes_to_device: self.bytes_to_device - earlier.bytes_to_device,
+            bytes_to_host: self.bytes_to_host - earlier.bytes_to_host,
+            prefetches: self.prefetches - earlier.prefetches,
+            prefetches_used: self.prefetches_used - earlier.prefetches_used,
+            prefetches_wasted: self.prefetches_wasted - earlier.prefetches_wasted,
+            policy_errors: self.policy_errors,
+            remaps: self.remaps - earlier.remaps,
+            seconds: self.seconds - earlier.seconds,
+        }
     }
 }

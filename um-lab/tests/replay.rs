@@ -5,7 +5,7 @@ use std::io::Cursor;
 use serde_json::Value;
 use um_core::policy::{Page, Policy};
 use um_core::{Error, ErrorKind};
-use um_lab::{Capacity, Replay, Trace, policy_names};
+use um_lab::{Capacity, Replay, Trace, WarmUp, policy_names};
 
 fn cycle(pages: u64, passes: u64) -> Trace {
     Trace::from_pages((0..pages * passes).map(|n| n % pages))
@@ -35,6 +35,28 @@ fn every_policy_works_at_every_capacity_and_none_beats_belady() {
             assert!(outcome.misses >= optimal.misses, "{outcome:?}");
             assert_eq!(outcome.misses - outcome.evictions, results.distinct_pages.min(capacity));
             assert!(capacity < 15 || outcome.misses < 380, "{outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn a_warm_up_takes_away_the_counts_of_its_own_requests() {
+    let counts = |replay: Replay, requests| -> Vec<[u64; 4]> {
+        let outcomes = replay.run(scattered(80, requests)).unwrap().outcomes;
+        let row = |o: &um_lab::Outcome| [o.requests, o.misses, o.evictions, o.bytes_to_device];
+        outcomes.iter().map(row).collect()
+    };
+    let several = || at(30).policy("arc").policy("nvidia");
+    for replay in [at(30).policy("lru"), several(), several().prefetch("auto").depth(2)] {
+        let (whole, start) = (counts(replay.clone(), 9000), counts(replay.clone(), 8550));
+        let rest = whole.iter().zip(start).map(|(a, b)| std::array::from_fn(|at| a[at] - b[at]));
+        let rest: Vec<[u64; 4]> = rest.collect();
+        for warm_up in [WarmUp::Requests(8550), "95%".parse().unwrap()] {
+            assert_eq!(counts(replay.clone().warm_up(warm_up), 9000), rest);
+        }
+        for warm_up in [WarmUp::Requests(40), WarmUp::Percent(100.0), WarmUp::Percent(f64::NAN)] {
+            let error = replay.clone().warm_up(warm_up).run(cycle(4, 10)).unwrap_err();
+            assert!(error.to_string().contains("--warm-up"), "{error}");
         }
     }
 }

@@ -28,6 +28,7 @@ pub(crate) struct Plan {
     page_size: Option<u64>,
     depth: Option<usize>,
     seed: Option<u64>,
+    warm_up: Option<String>,
     format: Option<String>,
     column: Option<String>,
     addresses: bool,
@@ -161,6 +162,9 @@ fn run(plan: Plan, failure: &Failure) -> um::Result<um_lab::Results> {
     replay = plan.page_size.into_iter().fold(replay, Replay::page_size);
     replay = plan.depth.into_iter().fold(replay, Replay::depth);
     replay = plan.seed.into_iter().fold(replay, Replay::seed);
+    if let Some(warm_up) = plan.warm_up {
+        replay = replay.warm_up(warm_up.parse()?);
+    }
     replay = plan.report.into_iter().fold(replay, Replay::report);
     plan.timeline.into_iter().fold(replay, Replay::timeline).run(trace)
 }

@@ -68,6 +68,12 @@ def test_a_recording_replays_with_the_same_counts(tmp_path):
     assert outcome.evictions > 0
 
 
+@pytest.mark.parametrize("warm_up", [3, "50%"])
+def test_a_warm_up_is_left_out_of_the_counts(warm_up):
+    (outcome,) = um.replay([1, 2, 3, 1, 2, 4], "lru", 3, warm_up=warm_up)
+    assert (outcome.requests, outcome.misses) == (3, 1)
+
+
 def test_bad_traces_and_policies_are_refused():
     with pytest.raises(um.InvalidInputError):
         um.replay([])

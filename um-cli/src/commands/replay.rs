@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use um::{Error, Result, format_size, parse_size};
-use um_lab::{Capacity, CostModel, Format, Replay, Results, Trace};
+use um_lab::{Capacity, CostModel, Format, Outcome, Replay, Results, Trace, WarmUp};
 
 use crate::output;
 
@@ -35,6 +35,9 @@ pub struct Args {
     /// The seed for policies [default: a recording's own, else 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+    /// Requests (100000), or a share of them (10%), to play first and leave out of the counts
+    #[arg(long, alias = "warmup", value_name = "N")]
+    warm_up: Option<WarmUp>,
     /// um, text, csv, tsv, jsonl, oracleGeneral or uvm-eval [default: detected from the content]
     #[arg(long, value_name = "NAME")]
     format: Option<Format>,
@@ -99,7 +102,13 @@ pub fn run(args: &Args) -> Result<()> {
     for warning in &results.warnings {
         output::note(&format!("um: warning: {warning}\n"));
     }
-    if args.json { output::print_json(&results.outcomes) } else { output::print(&table(&results)) }
+    if !args.json {
+        return output::print(&table(&results));
+    }
+    if let Some(why) = &results.why_no_times {
+        output::note(&format!("um: modelled_seconds is no card's time: {why}\n"));
+    }
+    output::print_json(&results.outcomes)
 }
 
 impl Args {
@@ -134,6 +143,7 @@ impl Args {
         replay = self.page_size.into_iter().fold(replay, Replay::page_size);
         replay = self.depth.into_iter().fold(replay, Replay::depth);
         replay = self.seed.into_iter().fold(replay, Replay::seed);
+        replay = self.warm_up.into_iter().fold(replay, Replay::warm_up);
         replay = self.report.iter().fold(replay, Replay::report);
         Ok(self.timeline.iter().fold(replay, Replay::timeline))
     }
@@ -154,41 +164,42 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
     identity(a).is_some_and(|a| Some(a) == identity(b))
 }
 
+/// A column's title, and its cell for an outcome.
+type Column = (&'static str, fn(&Outcome) -> String);
+
+const COUNTS: [Column; 7] = [
+    ("policy", |run| run.policy.clone()),
+    ("capacity", |run| run.capacity.to_string()),
+    ("misses", |run| run.misses.to_string()),
+    ("miss ratio", |run| format!("{:.2}%", 100.0 * run.misses as f64 / run.requests.max(1) as f64)),
+    ("evictions", |run| run.evictions.to_string()),
+    ("to device", |run| format_size(run.bytes_to_device)),
+    ("to host", |run| format_size(run.bytes_to_host)),
+];
+const TIMES: [Column; 2] = [
+    ("remaps", |run| run.remaps.to_string()),
+    ("modelled", |run| output::duration(run.modelled_seconds)),
+];
+const PREFETCHES: [Column; 2] = [
+    ("prefetches used", |run| run.prefetches_used.to_string()),
+    ("wasted", |run| run.prefetches_wasted.to_string()),
+];
+
 fn table(results: &Results) -> String {
-    let mut rows = vec![
-        [
-            "policy",
-            "capacity",
-            "misses",
-            "miss ratio",
-            "evictions",
-            "to device",
-            "to host",
-            "modelled",
-            "prefetches used",
-            "wasted",
-        ]
-        .map(String::from),
-    ];
-    rows.extend(results.outcomes.iter().map(|outcome| {
-        [
-            outcome.policy.clone(),
-            outcome.capacity.to_string(),
-            outcome.misses.to_string(),
-            format!("{:.2}%", 100.0 * outcome.misses as f64 / outcome.requests.max(1) as f64),
-            outcome.evictions.to_string(),
-            format_size(outcome.bytes_to_device),
-            format_size(outcome.bytes_to_host),
-            output::duration(outcome.modelled_seconds),
-            outcome.prefetches_used.to_string(),
-            outcome.prefetches_wasted.to_string(),
-        ]
-    }));
-    let columns =
-        if results.outcomes.iter().any(|outcome| outcome.prefetches > 0) { 10 } else { 8 };
+    let mut columns = COUNTS.to_vec();
+    if results.why_no_times.is_none() {
+        columns.extend(TIMES);
+    }
+    if results.outcomes.iter().any(|outcome| outcome.prefetches > 0) {
+        columns.extend(PREFETCHES);
+    }
+    let mut rows: Vec<Vec<String>> =
+        vec![columns.iter().map(|(title, _)| (*title).into()).collect()];
+    let cells = |outcome| columns.iter().map(|(_, cell)| cell(outcome)).collect();
+    rows.extend(results.outcomes.iter().map(cells));
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..columns).map(width).collect();
+    let widths: Vec<usize> = (0..columns.len()).map(width).collect();
 
     let first = &results.outcomes[0];
     let mut text = format!(
@@ -204,6 +215,7 @@ fn table(results: &Results) -> String {
         );
         text.push('\n');
     }
+    text.extend(results.why_no_times.iter().map(|why| format!("\nNo times are shown: {why}.\n")));
     text.extend(results.advice.iter().map(|advice| format!("\n{advice}\n")));
     text
 }

@@ -7,7 +7,7 @@ mod timeline;
 use std::path::Path;
 
 use serde::Deserialize;
-use um_core::{Error, ErrorKind, Result};
+use um_core::{Error, ErrorKind, Result, format_size};
 
 pub(crate) use export::Export;
 pub(crate) use timeline::{Pace, Timeline};
@@ -37,6 +37,18 @@ pub(crate) struct Link {
 /// No fault was timed on the card. This is a round trip to a service thread on the simulator.
 const fn assumed_fault_seconds() -> f64 {
     20e-6
+}
+
+/// Why times modelled for pages of this size say nothing about a card, if they do not.
+pub(crate) fn why_no_times(page_bytes: u64) -> Option<String> {
+    const LEAST_PAGE_BYTES: u64 = 2 << 20;
+    (page_bytes < LEAST_PAGE_BYTES).then(|| {
+        format!(
+            "a card's pages are 2 MiB or more, and its price for a remap would swamp all else with \
+             pages of {}; --page-size 2MiB models a card",
+            format_size(page_bytes)
+        )
+    })
 }
 
 impl CostModel {

@@ -62,6 +62,7 @@ pub(crate) struct Timeline<'a> {
     mover: f64,
     /// How many steps the mover has started.
     steps: u64,
+    pub remaps: u64,
     cards: Vec<Card>,
     /// When each unmapped frame may be reused.
     frames: FxHashMap<u32, f64>,
@@ -87,6 +88,7 @@ impl<'a> Timeline<'a> {
             host: 0.0,
             mover: 0.0,
             steps: 0,
+            remaps: 0,
             cards: vec![Card::default(); engine.settings().budgets.len()],
             frames: FxHashMap::default(),
             saved: FxHashMap::default(),
@@ -225,6 +227,7 @@ impl<'a> Timeline<'a> {
                 };
                 let start = self.mover.max(idle);
                 self.mover = start + self.cost.link.remap_seconds.max(by_size);
+                self.remaps += 1;
                 began.get_or_insert(start);
             }
         }

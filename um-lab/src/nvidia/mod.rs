@@ -262,6 +262,16 @@ impl<'a> Driver<'a> {
         total.saturating_add(pages.count_ones() as u64 * self.page_bytes)
     }
 
+    /// Starts the counts again if they have reached `requests`, and says whether they had.
+    pub fn end_warm_up(&mut self, requests: u64) -> bool {
+        let reached = self.counts.requests >= requests;
+        if reached {
+            self.serve();
+            (self.counts, self.work) = Default::default();
+        }
+        reached
+    }
+
     pub fn finish(mut self, cost: &CostModel) -> Counts {
         self.serve();
         self.work.computed_bytes = self.counts.requests as f64 * self.page_bytes as f64;

@@ -35,6 +35,8 @@ pub(super) struct Demand {
     dirty: Bits,
     counts: Counts,
     write_backs: u64,
+    /// How many more requests are left out of the counts.
+    warm_up: u64,
 }
 
 impl Demand {
@@ -50,6 +52,7 @@ impl Demand {
             dirty: Bits::default(),
             counts: Counts::default(),
             write_backs: 0,
+            warm_up: run.common.warm_up,
         }
     }
 
@@ -59,6 +62,16 @@ impl Demand {
         ids: &[u64],
         mut map: Option<&mut PageMap>,
     ) -> Result<()> {
+        let (uncounted, counted) = block.split_at(self.warm_up.min(block.len() as u64) as usize);
+        if !uncounted.is_empty() {
+            self.serve(uncounted, ids, map.as_deref_mut())?;
+            self.warm_up -= uncounted.len() as u64;
+            (self.counts, self.write_backs) = Default::default();
+        }
+        self.serve(counted, ids, map)
+    }
+
+    fn serve(&mut self, block: &[Word], ids: &[u64], mut map: Option<&mut PageMap>) -> Result<()> {
         self.resident.0.resize(ids.len().div_ceil(64), 0);
         self.dirty.0.resize(ids.len().div_ceil(64), 0);
         self.counts.requests += block.len() as u64;

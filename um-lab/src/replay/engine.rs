@@ -58,8 +58,15 @@ pub(super) fn play(
     let pace = if recorded.is_some() { Pace::Ahead } else { Pace::Stalling };
     let mut timeline = Timeline::new(common.cost.clone(), pace, &engine, export);
     let mut effects = Effects::new(common.page_bytes);
+    let mut uncounted = (common.warm_up == 0).then(Counts::default);
     script.each_record(&mut |record| {
         let input = &record.input;
+        if uncounted.is_none()
+            && matches!(input, Input::Open { .. } | Input::Fault(_))
+            && engine.stats().requests >= common.warm_up
+        {
+            uncounted = Some(counts(&engine, &timeline));
+        }
         if own_budget || !matches!(input, Input::SetBudget(..)) {
             let answer = match as_recorded {
                 true => engine.apply(input, &mut record.supply()),
@@ -84,8 +91,13 @@ pub(super) fn play(
         Ok(())
     })?;
 
+    let all = counts(&engine, &timeline);
+    Ok(all.since(uncounted.unwrap_or(all)))
+}
+
+fn counts(engine: &Engine, timeline: &Timeline<'_>) -> Counts {
     let stats = engine.stats();
-    Ok(Counts {
+    Counts {
         requests: stats.requests,
         misses: stats.faults,
         evictions: stats.evictions,
@@ -95,8 +107,9 @@ pub(super) fn play(
         prefetches_used: stats.prefetches_used,
         prefetches_wasted: stats.prefetches_wasted,
         policy_errors: stats.policy_errors,
+        remaps: timeline.remaps,
         seconds: timeline.seconds(),
-    })
+    }
 }
 
 /// Puts the last input's requests and evictions on the map.

@@ -15,9 +15,10 @@ use super::settings::Replay;
 use super::study;
 use super::workload::{Player, Workload};
 use crate::capacity::Capacity;
-use crate::cost::Export;
+use crate::cost::{Export, why_no_times};
 use crate::outcome::Results;
 use crate::trace::{Identified, Reader, Trace};
+use crate::warm_up::WarmUp;
 
 const ID_PAGE_BYTES: u64 = 2 << 20;
 const ADDRESS_PAGE_BYTES: u64 = 4 << 10;
@@ -50,7 +51,7 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
         .flatten()
         .try_for_each(|path| check_output(path))?;
 
-    let (plan, workload) = match trace.identify().map_err(in_trace)? {
+    let (mut plan, workload) = match trace.identify().map_err(in_trace)? {
         Identified::Recording(bytes) => {
             let mut recording = Recording::load(bytes).map_err(in_trace)?;
             let header = &recording.header;
@@ -78,9 +79,13 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
 
     let contents = workload.contents();
     let distinct_pages = contents.ids.len() as u64;
+    if let Some(warm_up) = replay.warm_up {
+        plan.common.warm_up = warm_up.requests(contents.requests).map_err(in_trace)?;
+    }
     let runs = plan.runs(distinct_pages)?;
     let player = Player::new(&workload, replay.progress.as_ref());
     let outcomes = player.all(&runs).into_iter().collect::<Result<Vec<_>>>()?;
+    plan.common.check_counted(&outcomes[0]).map_err(in_trace)?;
     let mut warnings = contents.warnings.clone();
     warnings.extend(outcomes.iter().filter(|outcome| outcome.policy_errors > 0).map(|outcome| {
         format!(
@@ -102,7 +107,8 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
             .map_err(|cause| cannot_write(path, cause))?;
         advice = Some(study.advice());
     }
-    Ok(Results { outcomes, distinct_pages, warnings, advice })
+    let why_no_times = why_no_times(plan.common.page_bytes);
+    Ok(Results { outcomes, distinct_pages, warnings, why_no_times, advice })
 }
 
 /// Plays a live policy as the trace is read, and keeps nothing.
@@ -116,7 +122,9 @@ fn stream(reader: Reader, run: &Run<'_>) -> Result<Results> {
         (results.distinct_pages, results.warnings) = (contents.ids.len() as u64, contents.warnings);
         Ok(demand.finish(run))
     })?;
-    Ok(Results { outcomes: vec![outcome], ..results })
+    run.common.check_counted(&outcome)?;
+    let why_no_times = why_no_times(run.common.page_bytes);
+    Ok(Results { outcomes: vec![outcome], why_no_times, ..results })
 }
 
 impl Plan {
@@ -171,10 +179,20 @@ impl Plan {
         let capacities =
             if replay.capacities.is_empty() { vec![own] } else { replay.capacities.clone() };
         let seed = replay.seed.or(settings.map(|settings| settings.seed)).unwrap_or(0);
+        // A share is settled when the trace has been read.
+        let warm_up =
+            if let Some(WarmUp::Requests(requests)) = replay.warm_up { requests } else { 0 };
         Ok(Self {
             policies,
             capacities,
-            common: Common { page_bytes, prefetch, depth, seed, cost: replay.cost.clone() },
+            common: Common {
+                page_bytes,
+                prefetch,
+                depth,
+                seed,
+                warm_up,
+                cost: replay.cost.clone(),
+            },
         })
     }
 
@@ -182,6 +200,7 @@ impl Plan {
     fn single_pass(&self, replay: &Replay) -> Result<Option<Run<'_>>> {
         let streams = matches!(self.policies[..], [Candidate { kind: Kind::Live(_), .. }])
             && matches!(self.capacities[..], [Capacity::Pages(_) | Capacity::Bytes(_)])
+            && matches!(replay.warm_up, None | Some(WarmUp::Requests(_)))
             && self.common.is_plain_demand()
             && replay.report.is_none()
             && replay.timeline.is_none();

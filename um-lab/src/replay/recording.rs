@@ -102,7 +102,9 @@ impl Recording {
 
     pub fn drive(&self, mut driver: Driver<'_>, run: &Run<'_>) -> Result<Counts> {
         let mut effects = Effects::new(run.common.page_bytes);
+        let mut counting = false;
         self.each_record(&mut |record| {
+            counting = counting || driver.end_warm_up(run.common.warm_up);
             effects
                 .of(&record.input)
                 .into_iter()

@@ -75,8 +75,10 @@ impl Requests {
     }
 
     pub fn drive(&self, mut driver: Driver<'_>, run: &Run<'_>) -> Result<Counts> {
+        let mut counting = false;
         self.each_block(|block| {
             for request in block.iter().copied().map(Request) {
+                counting = counting || driver.end_warm_up(run.common.warm_up);
                 driver.request(self.contents.ids[request.page().index()], request.is_joined());
             }
             Ok(())

@@ -10,6 +10,7 @@ use um_core::{Error, ErrorKind, Result};
 use crate::cost::{CostModel, Export};
 use crate::outcome::{Counts, Outcome};
 use crate::report::PageMap;
+use crate::warm_up::leaves_nothing;
 
 pub(super) type Factory<T> = Arc<dyn Fn() -> Result<Box<T>> + Send + Sync>;
 
@@ -68,6 +69,8 @@ pub(super) struct Common {
     pub prefetch: Prefetch,
     pub depth: usize,
     pub seed: u64,
+    /// How many requests are left out of the counts.
+    pub warm_up: u64,
     pub cost: CostModel,
 }
 
@@ -75,6 +78,14 @@ impl Common {
     /// Whether pages move only when they are requested.
     pub fn is_plain_demand(&self) -> bool {
         self.prefetch.name == "none" && self.depth == 0
+    }
+
+    /// Fails if the warm-up took every request.
+    pub fn check_counted(&self, outcome: &Outcome) -> Result<()> {
+        if self.warm_up > 0 && outcome.requests == 0 {
+            return Err(leaves_nothing(self.warm_up));
+        }
+        Ok(())
     }
 }
 
@@ -117,6 +128,7 @@ impl Run<'_> {
             prefetches_used: counts.prefetches_used,
             prefetches_wasted: counts.prefetches_wasted,
             policy_errors: counts.policy_errors,
+            remaps: counts.remaps,
         }
     }
 

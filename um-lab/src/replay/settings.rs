@@ -12,6 +12,7 @@ use super::run::{Candidate, Kind, Prefetch};
 use super::workload::Progress;
 use crate::capacity::Capacity;
 use crate::cost::CostModel;
+use crate::warm_up::WarmUp;
 
 /// Replays a trace under each of some policies at each of some capacities.
 ///
@@ -27,6 +28,7 @@ pub struct Replay {
     pub(super) page_bytes: Option<u64>,
     pub(super) depth: Option<usize>,
     pub(super) seed: Option<u64>,
+    pub(super) warm_up: Option<WarmUp>,
     pub(super) cost: CostModel,
     pub(super) report: Option<PathBuf>,
     pub(super) timeline: Option<PathBuf>,
@@ -107,6 +109,13 @@ impl Replay {
     /// Sets the seed that policies get.
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = Some(seed);
+        self
+    }
+
+    /// Plays the start of the trace but leaves it out of the counts and the time. A lease that
+    /// begins in the warm-up belongs to it.
+    pub fn warm_up(mut self, warm_up: WarmUp) -> Self {
+        self.warm_up = Some(warm_up);
         self
     }
 

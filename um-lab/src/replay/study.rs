@@ -72,5 +72,6 @@ pub(super) fn study(player: &Player<'_>, runs: &[Run<'_>], outcomes: &[Outcome])
         curves,
         maps,
         distinct: ids.len() as u64,
+        warm_up: subject.common.warm_up,
     })
 }

@@ -8,6 +8,7 @@ use std::fmt::{self, Write};
 
 use um_core::format_size;
 
+use crate::cost::why_no_times;
 use crate::outcome::Outcome;
 use figure::{Chart, Escaped, Unit, grouped, series_class};
 pub(crate) use map::PageMap;
@@ -23,6 +24,8 @@ pub(crate) struct Study {
     pub curves: Vec<Outcome>,
     pub maps: Vec<(Outcome, PageMap)>,
     pub distinct: u64,
+    /// How many requests the counts leave out. The maps show them.
+    pub warm_up: u64,
 }
 
 impl Study {
@@ -48,10 +51,14 @@ impl Study {
              <meta name='viewport' content='width=device-width, initial-scale=1'>\
              <title>um replay: {name}</title><style>\n{}</style></head><body><main>\n\
              <h1><span>um replay</span> {name}</h1>\
-             <p class='facts'>{} requests for {} pages of {} ({} in all), with prefetch {}</p>\
+             <p class='facts'>{} requests{} for {} pages of {} ({} in all), with prefetch {}</p>\
              <p class='advice'><strong>{}:</strong>{}</p>\n",
             include_str!("style.css"),
             grouped(subject.requests),
+            match self.warm_up {
+                0 => String::new(),
+                requests => format!(" (after a warm-up of {})", grouped(requests)),
+            },
             grouped(self.distinct),
             format_size(subject.page_bytes),
             format_size(self.distinct.saturating_mul(subject.page_bytes)),
@@ -82,6 +89,9 @@ impl Study {
         if !elsewhere.is_empty() {
             out.push_str("<h2>Other budgets</h2>");
             self.write_table(out, &elsewhere)?;
+        }
+        if let Some(why) = why_no_times(subject.page_bytes) {
+            write!(out, "<p class='facts'>No times are shown: {}.</p>", Escaped(&why))?;
         }
         out.write_str("</main></body></html>\n")
     }
@@ -133,12 +143,14 @@ impl Study {
     fn write_table(&self, out: &mut String, outcomes: &[&Outcome]) -> fmt::Result {
         out.push_str(
             "<div class='scroll'><table><tr><th>Policy<th>Pages<th>Misses<th>Miss ratio\
-             <th>Evictions<th>To device<th>To host<th>Modelled time</tr>",
+             <th>Evictions<th>To device<th>To host",
         );
+        let timed = why_no_times(self.asked[0].page_bytes).is_none();
+        out.push_str(if timed { "<th>Remaps<th>Modelled time</tr>" } else { "</tr>" });
         for outcome in outcomes {
-            writeln!(
+            write!(
                 out,
-                "<tr{}><td>{}<td>{}<td>{}<td>{:.1}%<td>{}<td>{}<td>{}<td>{:.4} s</tr>",
+                "<tr{}><td>{}<td>{}<td>{}<td>{:.1}%<td>{}<td>{}<td>{}",
                 if **outcome == self.asked[0] { " class='subject'" } else { "" },
                 Escaped(&outcome.policy),
                 grouped(outcome.capacity),
@@ -147,8 +159,16 @@ impl Study {
                 grouped(outcome.evictions),
                 format_size(outcome.bytes_to_device),
                 format_size(outcome.bytes_to_host),
-                outcome.modelled_seconds
             )?;
+            if timed {
+                write!(
+                    out,
+                    "<td>{}<td>{:.4} s",
+                    grouped(outcome.remaps),
+                    outcome.modelled_seconds
+                )?;
+            }
+            out.push_str("</tr>\n");
         }
         out.write_str("</table></div>\n")
     }

@@ -50,7 +50,10 @@ class Policy(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """The counts of one policy at one capacity, which is in pages."""
+    """The counts of one policy at one capacity, which is in pages.
+
+    `modelled_seconds` is a card's time only with pages of 2 MiB or more, as a card has.
+    """
 
     policy: str
     capacity: int
@@ -66,6 +69,7 @@ class Outcome:
     prefetches_used: int
     prefetches_wasted: int
     policy_errors: int
+    remaps: int = 0
 
 
 Maker = Callable[[], Policy]
@@ -88,6 +92,7 @@ def replay(
     page_size: Size | None = None,
     depth: int | None = None,
     seed: int | None = None,
+    warm_up: int | str | None = None,
     format: str | None = None,
     column: str | int | None = None,
     addresses: bool = False,
@@ -113,6 +118,7 @@ def replay(
         "page_size": optional_size(page_size, "page_size"),
         "depth": optional_count(depth, "depth"),
         "seed": optional_count(seed, "seed"),
+        "warm_up": None if warm_up is None else str(warm_up),
         "format": format,
         "column": None if column is None else str(column),
         "addresses": addresses,
