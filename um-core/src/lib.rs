@@ -28,4 +28,4 @@ pub use error::{Error, ErrorKind, Result};
 pub use manager::{Choice, Config, Manager};
 pub use place::{Access, Advice, Device, Location, Residence};
 pub use size::{format_size, parse_size};
-pub use stats::{Event, EventKind, Stats};
+pub use stats::{Event, EventKind, Stats, Waits};

@@ -1,5 +1,7 @@
 //! What a manager has done: counters, and the events that they count.
 
+use std::time::Duration;
+
 use crate::Device;
 
 /// Counters since the manager, or the buffer, was made. They depend only on the order of calls.
@@ -40,6 +42,19 @@ pub struct Stats {
     pub policy_errors: u64,
     /// Hints dropped because the platform lacks them. Not kept for each buffer, or in replay.
     pub ignored_hints: u64,
+}
+
+/// The time that a manager's users have spent waiting for pages. Unlike [`Stats`], it differs from
+/// run to run. The two can overlap, so their sum means nothing.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Waits {
+    /// The time that calls and faults were held up, summed over threads: while memory was made and
+    /// pages were moved, and while the kernels that those moves or a view must follow were running.
+    pub host: Duration,
+    /// The time that streams stood still until copies had ended, summed over streams. A stall counts
+    /// once it is over. It is 0 on `sim`, where the host waits instead.
+    pub device: Duration,
 }
 
 /// What an [`Event`] reports.

@@ -14,6 +14,7 @@ mod managed;
 mod probe;
 mod profile;
 mod ring;
+mod stall;
 mod stream;
 mod vmm;
 

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
-use um_core::backend::{Block, Fence, Queue, Signal, Stream};
+use um_core::backend::{Block, Fence, Queue, Signal, Stall, Stream};
 use um_core::{Device, Result};
 
 use crate::context::{Context, Gpus};
 use crate::driver::{cu, safely, twice};
 use crate::ring::Filling;
+use crate::stall::{Between, Mark};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
@@ -239,6 +240,19 @@ unsafe impl Queue for UserStream {
     fn wait(&self, fence: &Fence) -> Result<()> {
         let _current = self.context.enter()?;
         order(self.raw as CUstream, fence)
+    }
+
+    fn wait_for_pages(&self, fences: &[Fence]) -> Result<Option<Box<dyn Stall>>> {
+        let _current = self.context.enter()?;
+        let stream = self.raw as CUstream;
+        let copies = || fences.iter().filter(|fence| fence.is_of_step());
+        // A wait for the kernels of another stream is the program's own, and is not timed.
+        fences.iter().filter(|f| !f.is_of_step()).try_for_each(|fence| order(stream, fence))?;
+        let held_up = copies().any(|copy| !copy.has_passed());
+        let start = held_up.then(|| Mark::record(&self.context, stream)).flatten();
+        copies().try_for_each(|copy| order(stream, copy))?;
+        let end = |start| Some(Box::new(Between(start, Mark::record(&self.context, stream)?)) as _);
+        Ok(start.and_then(end))
     }
 
     fn synchronize(&self) -> Result<()> {

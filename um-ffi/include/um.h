@@ -162,6 +162,11 @@ typedef struct um_stats {
   uint64_t pinned_bytes;
   // Hints dropped because the platform lacks them. (M)
   uint64_t ignored_hints;
+  // Nanoseconds that calls were held up for pages, summed over threads. It differs from run to
+  // run, as does the next. (M)
+  uint64_t host_wait_ns;
+  // Nanoseconds that streams stood still until copies had ended, summed over streams. (M)
+  uint64_t device_wait_ns;
 } um_stats;
 
 // Success.

@@ -42,9 +42,14 @@ pub struct Stats {
     pinned_bytes: u64,
     /// Hints dropped because the platform lacks them. (M)
     ignored_hints: u64,
+    /// Nanoseconds that calls were held up for pages, summed over threads. It differs from run to
+    /// run, as does the next. (M)
+    host_wait_ns: u64,
+    /// Nanoseconds that streams stood still until copies had ended, summed over streams. (M)
+    device_wait_ns: u64,
 }
 
-// SAFETY: seventeen words, all of them numbers.
+// SAFETY: every field is a number of one word.
 unsafe impl Growing for Stats {
     const NAME: &str = "um_stats";
     const FIRST_SIZE: usize = 136;
@@ -70,6 +75,8 @@ impl From<um::Stats> for Stats {
             host_bytes: stats.host_bytes,
             pinned_bytes: stats.pinned_bytes,
             ignored_hints: stats.ignored_hints,
+            host_wait_ns: 0,
+            device_wait_ns: 0,
         }
     }
 }
@@ -80,8 +87,17 @@ pub unsafe extern "C" fn um_manager_stats(
     manager: *mut ManagerHandle,
     stats: *mut Stats,
 ) -> Status {
+    let read = || {
+        let manager = MANAGERS.get(manager)?;
+        let waits = manager.waits();
+        Ok(Stats {
+            host_wait_ns: waits.host.as_nanos() as u64,
+            device_wait_ns: waits.device.as_nanos() as u64,
+            ..manager.stats().into()
+        })
+    };
     // SAFETY: the header's contract.
-    unsafe { filling(stats, || Ok(MANAGERS.get(manager)?.stats().into())) }
+    unsafe { filling(stats, read) }
 }
 
 /// The same for one buffer. A page that small buffers share counts for each of them.

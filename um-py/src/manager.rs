@@ -136,6 +136,12 @@ impl Manager {
         counters(self.home.manager.stats())
     }
 
+    /// The seconds that calls, and that streams, have waited for pages.
+    fn waits(&self) -> (f64, f64) {
+        let waits = self.home.manager.waits();
+        (waits.host.as_secs_f64(), waits.device.as_secs_f64())
+    }
+
     /// Makes the framework hooks in this module allocate from it.
     fn serve_hooks(&self, py: Python<'_>) {
         py.detach(|| um_ffi::hooks::set_manager(self.home.manager.clone()));

@@ -10,6 +10,7 @@ cases! {
     counts_equal_those_of_replay_and_of_sim: ANY,
     events_and_buffer_counters_add_up: ANY,
     an_unread_subscriber_holds_nothing_up: ANY,
+    waits_grow_only_while_pages_move: EXACT,
 }
 
 /// Sweeps, scattered leases, views, advice, frees and a budget change. Returns the engine's counts.
@@ -96,5 +97,19 @@ fn an_unread_subscriber_holds_nothing_up(rig: &Rig) -> Outcome {
     drop(manager.events(2));
     rig.touch(&*manager.alloc(20 * rig.page)?, &stream)?;
     assert_eq!(events.try_iter().count(), 2);
+    Ok(())
+}
+
+fn waits_grow_only_while_pages_move(rig: &Rig) -> Outcome {
+    let (manager, stream) = rig.start(rig.textbook())?;
+    let waited = || manager.synchronize().map(|()| (manager.waits().host, manager.waits().device));
+    assert_eq!(waited()?, Default::default());
+    let (buffer, _) = rig.filled(&manager, 8)?;
+    let before = waited()?;
+    rig.touch(&buffer, &stream)?;
+    let loaded = waited()?;
+    assert!(loaded.0 > before.0, "{loaded:?}");
+    rig.touch(&buffer, &stream)?;
+    assert_eq!(waited()?, loaded);
     Ok(())
 }

@@ -20,7 +20,7 @@ use std::sync::{Arc, Weak};
 pub use file::FileRange;
 pub use quota::Quota;
 pub use step::{Backing, Frame, Locations, RegionId, Span, Step};
-pub use stream::{Block, Fence, Queue, Signal, Stream};
+pub use stream::{Block, Fence, Queue, Signal, Stall, Stream};
 
 use crate::{Advice, Device, Location, Result};
 
@@ -179,33 +179,14 @@ pub unsafe trait Backend: Any + Send + Sync {
     fn execute(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>>;
 
     /// Whether the step only queues work, in less time than it takes to wake the mover thread. It is
-    /// called under the manager's lock, while no step is running.
+    /// called under the mover's lock, while no step is running.
     fn is_quick(&self, _step: &Step) -> bool {
         false
     }
 
-    /// Passes advice on to a driver that pages by itself. Returns false if the platform lacks it.
-    fn advise(&self, _span: Span, _advice: Advice, _set: bool) -> Result<bool> {
-        Ok(true)
-    }
-
-    /// Drops the advice on a buffer that is being freed. It must not wait for the device.
-    fn forget_advice(&self, _buffer: Span) {}
-
-    /// Without [`Capabilities::concurrent`]: makes the bytes safe for the host to touch, whatever
-    /// kernels others launch, until [`end_view`](Self::end_view). The devices are idle.
-    fn begin_view(&self, _span: Span) -> Result<()> {
-        Ok(())
-    }
-
-    /// Undoes one successful [`begin_view`](Self::begin_view).
-    fn end_view(&self, _span: Span) -> Result<()> {
-        Ok(())
-    }
-
-    /// How many hints of its own the back end dropped because the platform lacks them.
-    fn ignored_hints(&self) -> u64 {
-        0
+    /// The further duties of a [coherent](Capabilities::coherent) back end.
+    fn driver_paging(&self) -> Option<&dyn DriverPaging> {
+        None
     }
 
     /// Makes a stream.
@@ -229,4 +210,23 @@ pub unsafe trait Backend: Any + Send + Sync {
     fn wait_until_idle(&self) -> Result<()> {
         self.synchronize()
     }
+}
+
+/// A driver that pages by itself: it takes advice, and may have the host and kernels take turns.
+pub trait DriverPaging {
+    /// Passes advice on. Returns false if the platform lacks it.
+    fn advise(&self, span: Span, advice: Advice, set: bool) -> Result<bool>;
+
+    /// Drops the advice on a buffer that is being freed. It must not wait for the device.
+    fn forget_advice(&self, buffer: Span);
+
+    /// Without [`Capabilities::concurrent`]: makes the bytes safe for the host to touch, whatever
+    /// kernels others launch, until [`end_view`](Self::end_view). The devices are idle.
+    fn begin_view(&self, span: Span) -> Result<()>;
+
+    /// Undoes one successful [`begin_view`](Self::begin_view).
+    fn end_view(&self, span: Span) -> Result<()>;
+
+    /// How many hints of its own the back end dropped because the platform lacks them.
+    fn ignored_hints(&self) -> u64;
 }

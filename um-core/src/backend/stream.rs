@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use crate::{Device, Error, Result};
 
@@ -30,6 +31,12 @@ pub unsafe trait Queue: Any + Send + Sync {
     /// Makes later work wait for `fence`.
     fn wait(&self, fence: &Fence) -> Result<()>;
 
+    /// Makes later work wait for the fences of a lease's pages. Returns how long that will hold the
+    /// stream up, where it may and the back end can tell.
+    fn wait_for_pages(&self, fences: &[Fence]) -> Result<Option<Box<dyn Stall>>> {
+        fences.iter().try_for_each(|fence| self.wait(fence)).map(|()| None)
+    }
+
     /// Waits for the work queued so far.
     fn synchronize(&self) -> Result<()>;
 
@@ -40,6 +47,12 @@ pub unsafe trait Queue: Any + Send + Sync {
     /// Every byte must be under a lease on this stream, a write lease if it is a destination, and
     /// no destination may overlap a source.
     unsafe fn copy(&self, blocks: &[Block]) -> Result<()>;
+}
+
+/// A stretch of time in which a stream does nothing but wait.
+pub trait Stall: Send {
+    /// How long it was, once it has ended.
+    fn length(&self) -> Option<Duration>;
 }
 
 /// Rows of bytes to copy between two window addresses.
@@ -145,6 +158,11 @@ impl Fence {
     pub fn new_lane() -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
         NEXT.fetch_add(1, Relaxed)
+    }
+
+    /// Whether it is of one of the back end's own lanes, and not of a driver's stream.
+    pub fn is_of_step(&self) -> bool {
+        self.lane() >= 1 << 63
     }
 
     /// The signal, if it has this type.

@@ -139,7 +139,7 @@ impl Manager {
     unsafe fn adopt_with<T>(&self, start: *mut T, len: usize) -> Result<(Allocation, u64)> {
         let bytes = bytes_of::<T>(len)?;
         if bytes == 0 {
-            return Ok((Allocation::zeroed(self, 0, RegionKind::Packed)?, 0));
+            return Ok((Allocation::zeroed(self, 0, RegionKind::SmallBuffers)?, 0));
         }
         let region =
             self.shared().attach(bytes, RegionKind::Adopted, Home::Adopted(start as usize))?;

@@ -245,7 +245,7 @@ impl<T: Pod> ManagedSlice<T> {
             ));
         };
         match region.kind {
-            RegionKind::Paged | RegionKind::Packed => {}
+            RegionKind::Paged | RegionKind::SmallBuffers => {}
             RegionKind::File if shared.abilities.faults => {}
             _ => return unsupported("only an ordinary buffer has a unified address".into()),
         }

@@ -128,7 +128,7 @@ impl Engine {
                 if access == Access::Overwrite {
                     self.content.clear(part);
                 }
-                if self.region_of(page).kind == RegionKind::Packed {
+                if self.region_of(page).kind == RegionKind::SmallBuffers {
                     self.zero_around(page, part);
                 }
                 self.make_valid(page, part, Location::Host);

@@ -45,7 +45,7 @@ pub enum RegionKind {
     /// Buffers with pages of their own, zero at first.
     Paged,
     /// Small buffers that share pages, zero at first.
-    Packed,
+    SmallBuffers,
     /// Buffers that this device may use at any time, zero at first.
     AlwaysMapped(Device),
     /// A read-only file range. All of it holds data from the start.

@@ -2,21 +2,20 @@
 
 use std::sync::{OnceLock, Weak};
 
-use super::hazards::{Fences, wait_for};
+use super::hazards::Fences;
 use super::host_pages::over_limit;
-use super::leftovers::Leftover;
+use super::lifetimes::Leftover;
 use super::shared::{Locked, Shared, State};
-use crate::backend::{Fault, FaultHandler, Span, Stream};
+use crate::backend::{DriverPaging, Fault, FaultHandler, Span, Stream};
 use crate::engine::{Input, Ranges, RegionKind};
 use crate::{Access, Advice, Device, Error, ErrorKind, Location, Residence, Result, Stats};
 
 impl State {
-    fn kind_of(&self, span: Span) -> Option<RegionKind> {
-        self.regions.get(span.region()).map(|region| region.kind)
-    }
-
-    fn is_always_mapped(&self, span: Span) -> bool {
-        matches!(self.kind_of(span), Some(RegionKind::AlwaysMapped(_)))
+    /// A new ticket, and the input that opens it.
+    fn opening(&mut self, at: Location, ranges: Ranges) -> (u64, Input) {
+        let ticket = self.next_ticket;
+        self.next_ticket += 1;
+        (ticket, Input::Open { ticket, at, ranges })
     }
 }
 
@@ -31,35 +30,45 @@ impl Shared {
         let (device, lane) = (stream.device(), stream.queue().lane());
         let mut state = self.lock()?;
         for &(span, _) in ranges.iter().filter(|(span, _)| span.len() > self.host_limit) {
-            if state.kind_of(span).is_some_and(RegionKind::has_host_pages) {
+            if state.allocator.kind_of(span).is_some_and(RegionKind::has_host_pages) {
                 self.check_mappable(&state, span.len())?;
             }
         }
-        let mut attempt = || {
-            let ticket = self.open(&mut state, device.into(), ranges, |state| {
+        let mut retried = false;
+        let ticket = loop {
+            let (ticket, input) = state.opening(device.into(), ranges.clone());
+            let ready_at = self.apply_patiently(&mut state, &input, |state| {
                 let mut erased = ranges.iter().filter(|(_, access)| *access == Access::Overwrite);
-                erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))
+                erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))?;
+                self.check_turn(state, device.into())
             })?;
+            let started = self.finish(&mut state, ready_at);
+            self.unless_failed(&mut state, ticket, started)?;
             // Every range is checked, so that one more attempt reads all that failed.
             let mut read = Ok(());
             for &(span, _) in ranges {
                 read = read.and(self.check_file_reads(&mut state, span, device));
             }
-            Ok::<_, Error>(self.unless_failed(&mut state, ticket, read))
-        };
-        // A file read that failed may have been an earlier call's, whose cause has passed.
-        let ticket = attempt()?.or_else(|_| attempt()?)?;
-
-        let mut fences = Fences::new();
-        for &(span, access) in ranges {
-            state.hazards.collect(span, access.writes(), Some(lane), &mut fences);
-        }
-        let ordered = match fences.as_slice() {
-            [] => Ok(()),
-            _ => {
-                self.unlocked(&mut state, || fences.iter().try_for_each(|f| stream.queue().wait(f)))
+            match self.unless_failed(&mut state, ticket, read) {
+                // A file read that failed may have been an earlier call's, whose cause has passed.
+                Err(_) if !retried => retried = true,
+                outcome => break outcome?,
             }
         };
+
+        let (mut fences, hazards) = (Fences::new(), self.mover.hazards());
+        for &(span, access) in ranges {
+            hazards.collect(span, access.writes(), Some(lane), &mut fences);
+        }
+        drop(hazards);
+        if fences.is_empty() {
+            return Ok(ticket);
+        }
+        let ordered = self.unlocked(&mut state, || {
+            let stall = stream.queue().wait_for_pages(&fences)?;
+            stall.into_iter().for_each(|stall| self.stopwatch.add_stall(stall));
+            Ok(())
+        });
         self.unless_failed(&mut state, ticket, ordered)
     }
 
@@ -71,8 +80,9 @@ impl Shared {
         // Recording under the lock keeps each lane's fences in order in the hazard table.
         let ended = match stream.queue().record() {
             Ok(fence) if !self.synchronous => {
+                let mut hazards = self.mover.hazards();
                 for &(span, access) in ranges {
-                    state.hazards.released(span, access.writes(), &fence);
+                    hazards.released(span, access.writes(), &fence);
                 }
                 Ok(())
             }
@@ -87,26 +97,29 @@ impl Shared {
         let _span = tracing::trace_span!("view", ?span, ?access).entered();
         let mut state = self.lock()?;
         if span.len() > self.host_limit
-            && state.kind_of(span).is_some_and(RegionKind::has_host_pages)
+            && state.allocator.kind_of(span).is_some_and(RegionKind::has_host_pages)
         {
             return Err(over_limit(self.host_limit));
         }
-        let ranges = Ranges::from_elem((span, access), 1);
-        let ticket = self.open(&mut state, Location::Host, &ranges, |state| {
-            if state.is_always_mapped(span) {
+        let (ticket, input) = state.opening(Location::Host, Ranges::from_elem((span, access), 1));
+        let ready_at = self.apply_patiently(&mut state, &input, |state| {
+            if state.allocator.is_always_mapped(span) {
                 self.quiesce(state)?;
             }
             // A fault can cut a step's wait short, and a view's bytes cannot fault to make up for it.
-            if self.abilities.faults { self.settle(state, span, access.writes()) } else { Ok(()) }
+            if self.abilities.faults {
+                self.settle(state, span, access.writes())?;
+            }
+            self.check_turn(state, Location::Host)
         })?;
-        let mut fences = Fences::new();
-        state.hazards.collect(span, access.writes(), None, &mut fences);
-        let mut ready = self.unlocked(&mut state, || wait_for(&fences));
-        if ready.is_ok() && !self.abilities.concurrent {
-            ready = self
-                .quiesce(&mut state)
-                .and_then(|()| self.unlocked(&mut state, || self.backend.begin_view(span)));
-        }
+        let ready = self.finish(&mut state, ready_at).and_then(|()| {
+            let mut fences = Fences::new();
+            self.mover.hazards().collect(span, access.writes(), None, &mut fences);
+            self.wait_for(&mut state, &fences)?;
+            let Some(turns) = self.turns() else { return Ok(()) };
+            self.quiesce(&mut state)?;
+            self.unlocked(&mut state, || turns.begin_view(span))
+        });
         self.unless_failed(&mut state, ticket, ready)
     }
 
@@ -114,12 +127,12 @@ impl Shared {
     pub fn close_view(&self, ticket: u64, span: Span) -> Result<()> {
         self.backend.check_process()?;
         // After an error the view stays open, which keeps leases off memory that is the host's.
-        let ended = if self.abilities.concurrent { Ok(()) } else { self.backend.end_view(span) };
+        let ended = self.turns().map_or(Ok(()), |turns| turns.end_view(span));
         let mut state = self.enter()?;
         state.or_later(ended, || Leftover::View(ticket, span))?;
         let ready_at = self.apply(&mut state, &Input::Close(ticket))?;
-        if state.is_always_mapped(span) {
-            self.check_not_in_kernel().inspect_err(|_| self.wake_mover(&state))?;
+        if state.allocator.is_always_mapped(span) {
+            self.check_not_in_kernel().inspect_err(|_| self.mover.wake())?;
             let mut hand_back = || {
                 self.drive(&mut state, ready_at)?;
                 self.settle(&mut state, self.whole_pages(span), true)
@@ -130,22 +143,28 @@ impl Shared {
         Ok(())
     }
 
-    fn open(
-        &self,
-        state: &mut Locked<'_>,
-        at: Location,
-        ranges: &Ranges,
-        mut prepare: impl FnMut(&mut Locked<'_>) -> Result<()>,
-    ) -> Result<u64> {
-        let ticket = state.next_ticket;
-        state.next_ticket += 1;
-        let input = Input::Open { ticket, at, ranges: ranges.clone() };
-        let ready_at = self.apply_patiently(state, &input, |state| {
-            prepare(state)?;
-            self.check_turn(state, at)
-        })?;
-        let started = self.finish(state, ready_at);
-        self.unless_failed(state, ticket, started)
+    /// Fails if the device's copy of these bytes could not be read from their file. The next lease
+    /// then reads them again.
+    fn check_file_reads(&self, state: &mut Locked<'_>, span: Span, device: Device) -> Result<()> {
+        if state.allocator.kind_of(span) != Some(RegionKind::File) {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for (run, fence) in self.mover.unchecked_reads(span, device) {
+            match self.unlocked(state, || Ok(self.stopwatch.time(|| fence.failure())))? {
+                Some(error) => {
+                    self.apply(state, &Input::Invalidate(run, device))?;
+                    outcome = Err(error);
+                }
+                None => self.mover.confirm_read(run, device, &fence),
+            }
+        }
+        self.health.watch(outcome)
+    }
+
+    /// On platforms where the host and kernels must take turns, what gives memory to the host.
+    pub(super) fn turns(&self) -> Option<&dyn DriverPaging> {
+        self.backend.driver_paging().filter(|_| !self.abilities.concurrent)
     }
 
     fn unless_failed(&self, state: &mut State, ticket: u64, outcome: Result<()>) -> Result<u64> {
@@ -193,7 +212,7 @@ impl Shared {
     pub fn command(&self, span: Span, input: &Input) -> Result<()> {
         let _span = tracing::trace_span!("command", ?input).entered();
         let mut state = self.lock()?;
-        let always_mapped = state.is_always_mapped(span);
+        let always_mapped = state.allocator.is_always_mapped(span);
         let ready_at = self.apply_patiently(&mut state, input, |state| match input {
             _ if always_mapped => self.quiesce(state),
             Input::Discard(_) => self.settle_before_erasing(state, span),
@@ -210,7 +229,10 @@ impl Shared {
 
     pub fn advise(&self, span: Span, advice: Advice, set: bool) -> Result<()> {
         self.command(span, &Input::Advise(span, advice, set))?;
-        if !span.is_empty() && !self.backend.advise(span, advice, set)? {
+        if let Some(paging) = self.backend.driver_paging()
+            && !span.is_empty()
+            && !paging.advise(span, advice, set)?
+        {
             self.state.lock().watchers.ignored_hints += 1;
         }
         Ok(())
@@ -234,7 +256,7 @@ impl Shared {
         let mut state = self.lock()?;
         state.exposed = true;
         let users = state.users_of_erased.clone();
-        self.unlocked(&mut state, || wait_for(&users))?;
+        self.wait_for(&mut state, &users)?;
         state.users_of_erased.clear();
         let concealed_at = state.concealed_at;
         self.drive(&mut state, concealed_at)
@@ -253,7 +275,7 @@ impl FaultHandler for FaultRelay {
         };
         // Not `lock`, which may wait for the device, and so for the kernel that faulted.
         let mut state = shared.enter()?;
-        state.lost.clone().map_or(Ok(()), Err)?;
+        shared.health.check()?;
         let byte = Span { start: fault.address, end: fault.address + 1 };
         let ready_at = shared.apply(&mut state, &Input::Fault(fault))?;
         shared.drive(&mut state, ready_at)?;

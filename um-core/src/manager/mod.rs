@@ -1,15 +1,19 @@
-//! The manager: an engine, a back end and a mover thread behind one lock.
+//! The manager: an engine, a back end and a mover thread.
 
 mod access;
+mod allocator;
 mod config;
 mod hazards;
+mod health;
 mod heap;
 mod host_pages;
-mod leftovers;
+mod lifetimes;
 mod mover;
+mod recording;
 mod reentry;
-mod regions;
 mod shared;
+mod supply;
+mod waits;
 mod watchers;
 
 use std::fmt;
@@ -19,18 +23,23 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
 
+pub(crate) use self::allocator::{ALIGNMENT, Region};
 pub use self::config::{Choice, Config};
 pub(crate) use self::reentry::hand_off;
-pub(crate) use self::regions::{ALIGNMENT, Region};
 pub(crate) use self::shared::Shared;
 
 use self::access::FaultRelay;
+use self::allocator::Allocator;
+use self::health::Health;
 use self::host_pages::HostPages;
-use self::shared::{Recording, State, unwritable};
+use self::mover::Mover;
+use self::recording::Recording;
+use self::shared::State;
+use self::supply::Memory;
 use crate::backend::{Backend, FaultHandler, Quota, Setup, Stream};
 use crate::engine::{Engine, Input};
-use crate::record::{Header, Writer};
-use crate::{Device, Error, ErrorKind, Event, Result, Stats};
+use crate::record::Header;
+use crate::{Device, Error, ErrorKind, Event, Result, Stats, Waits};
 
 /// Owns a budget on one or more devices, and the buffers that share it.
 ///
@@ -68,33 +77,34 @@ impl Manager {
             synchronous: config.synchronous,
             faults: Arc::downgrade(&relay) as Weak<dyn FaultHandler>,
         })?;
-        let writer = config.record.take().map(|out| Writer::new(out as _, &header));
+        let recording = Recording::start(config.record.take().map(|out| out as _), &header)?;
 
+        let backend: Arc<dyn Backend> = backend.into();
+        let abilities = backend.capabilities();
+        let host_pages = Mutex::new(HostPages::new(page_bytes, config.host_limit));
+        let (memory, health) = (Arc::new(Memory { host_pages, pinned }), Arc::<Health>::default());
         let shared = Arc::new(Shared {
-            abilities: backend.capabilities(),
-            backend,
-            header,
-            host_limit: config.host_limit,
-            synchronous: config.synchronous,
-            pinned,
             state: Mutex::new(State {
                 engine,
-                queue: Default::default(),
-                hazards: Default::default(),
-                regions: Default::default(),
+                allocator: Allocator::new(page_bytes, abilities.arena_bytes),
                 watchers: Default::default(),
-                recording: Recording(Ok(writer.transpose().map_err(unwritable)?)),
+                recording,
                 next_ticket: 0,
-                lost: None,
                 leftovers: Vec::new(),
                 exposed: false,
                 concealed_at: 0,
                 users_of_erased: Vec::new(),
             }),
+            mover: Mover::new(backend.clone(), memory.clone(), health.clone(), page_bytes),
+            abilities,
+            backend,
+            header,
+            host_limit: config.host_limit,
+            synchronous: config.synchronous,
             in_engine: Default::default(),
-            host_pages: Mutex::new(HostPages::new(page_bytes, config.host_limit)),
-            progress: Default::default(),
-            work: Default::default(),
+            memory,
+            health,
+            stopwatch: Default::default(),
             _faults: relay.clone(),
         });
         relay.0.get_or_init(|| Arc::downgrade(&shared));
@@ -102,7 +112,13 @@ impl Manager {
             .name("um-mover".into())
             .spawn({
                 let shared = shared.clone();
-                move || shared.move_pages()
+                move || {
+                    shared.mover.serve(|| {
+                        let recording = &mut shared.state.lock().recording;
+                        recording.write(|writer| writer.flush());
+                        recording.is_on()
+                    });
+                }
             })
             .map_err(|cause| {
                 Error::with_source(ErrorKind::Driver, "cannot start a thread", cause)
@@ -235,11 +251,17 @@ impl Manager {
         let shared = self.shared();
         let state = shared.enter_or_panic();
         Stats {
-            host_bytes: shared.host_pages.lock().bytes(),
-            pinned_bytes: shared.pinned.used(),
-            ignored_hints: state.watchers.ignored_hints + shared.backend.ignored_hints(),
+            host_bytes: shared.memory.host_pages.lock().bytes(),
+            pinned_bytes: shared.memory.pinned.used(),
+            ignored_hints: state.watchers.ignored_hints
+                + shared.backend.driver_paging().map_or(0, |paging| paging.ignored_hints()),
             ..state.engine.stats()
         }
+    }
+
+    /// The time spent waiting for pages so far.
+    pub fn waits(&self) -> Waits {
+        self.shared().stopwatch.read()
     }
 
     /// Subscribes to the engine's decisions from now on. The manager never waits for a subscriber:
@@ -288,16 +310,17 @@ impl Drop for Owner {
         let mut state = shared.state.lock();
         // No buffer is left, so the steps still queued have nothing to save. Only the work already
         // started matters, and a kernel among it may yet fault and need them.
-        let last_users: hazards::Fences = (state.regions.ids().into_iter())
-            .flat_map(|id| state.hazards.all(id.span(0, crate::backend::RegionId::MAX_BYTES)))
+        let last_users: hazards::Fences = (state.allocator.regions())
+            .flat_map(|id| {
+                shared.mover.hazards().all(id.span(0, crate::backend::RegionId::MAX_BYTES))
+            })
             .collect();
-        let _ = shared.unlocked(&mut state, || hazards::wait_for(&last_users));
+        let _ = shared.wait_for(&mut state, &last_users);
         if let Err(error) = state.recording.finish() {
             tracing::warn!(%error, "the recording is incomplete");
         }
-        state.queue.closing = true;
         drop(state);
-        shared.work.notify_one();
+        shared.mover.close();
         if let Some(mover) = self.mover.take() {
             let _ = mover.join();
         }

@@ -1,54 +1,50 @@
 //! What a manager's handles, buffers and threads share, and the one way into the engine.
 //!
 //! `state` is never held while waiting for a fence or running a step, and users' memory is never
-//! touched under it. `host_pages` is locked after `state` or alone.
+//! touched under it.
 
-use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::hazards::{Fences, Hazards, wait_for};
-use super::host_pages::HostPages;
-use super::leftovers::Leftover;
-use super::mover::Queue;
-use super::reentry::this_thread;
-use super::regions::Regions;
+use super::allocator::Allocator;
+use super::hazards::{Fences, wait_for};
+use super::health::Health;
+use super::lifetimes::Leftover;
+use super::mover::Mover;
+use super::recording::Recording;
+use super::reentry::Occupant;
+use super::supply::{Machine, Memory};
+use super::waits::Stopwatch;
 use super::watchers::Watchers;
-use crate::backend::{Backend, Capabilities, FaultHandler, Fence, Frame, Quota, Span};
-use crate::engine::{Engine, Input, Supply};
-use crate::record::{Header, Refusal, Writer};
-use crate::{Error, ErrorKind, Result, format_size};
+use crate::backend::{Backend, Capabilities, FaultHandler, Fence, Span};
+use crate::engine::{Engine, Input};
+use crate::record::Header;
+use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Shared {
-    pub backend: Box<dyn Backend>,
+    pub backend: Arc<dyn Backend>,
     pub abilities: Capabilities,
     pub header: Header,
     pub(super) host_limit: u64,
     pub(super) synchronous: bool,
-    pub(super) pinned: Arc<Quota>,
     pub(super) state: Mutex<State>,
-    /// The thread that is running the engine, and so users' policies, or 0.
-    pub(super) in_engine: AtomicUsize,
-    pub(super) host_pages: Mutex<HostPages>,
-    /// Signals that a step has ended.
-    pub(super) progress: Condvar,
-    /// Signals that the mover thread has work.
-    pub(super) work: Condvar,
+    /// The thread that is running the engine, and so users' policies.
+    pub(super) in_engine: Occupant,
+    pub(super) mover: Mover,
+    pub(super) memory: Arc<Memory>,
+    pub(super) health: Arc<Health>,
+    pub(super) stopwatch: Stopwatch,
     /// The back end holds this weakly.
     pub(super) _faults: Arc<dyn FaultHandler>,
 }
 
 pub(super) struct State {
     pub engine: Engine,
-    pub queue: Queue,
-    pub hazards: Hazards,
-    pub regions: Regions,
+    pub allocator: Allocator,
     pub watchers: Watchers,
     pub recording: Recording,
     pub next_ticket: u64,
-    pub lost: Option<Error>,
     pub leftovers: Vec<Leftover>,
     /// Whether a unified address has been handed out, so that faults can happen.
     pub exposed: bool,
@@ -60,52 +56,19 @@ pub(super) struct State {
 
 pub(super) type Locked<'a> = MutexGuard<'a, State>;
 
-/// A failed write ends the recording, not the run.
-pub(super) struct Recording(pub std::io::Result<Option<Writer<Box<dyn Write + Send>>>>);
-
-impl Recording {
-    pub fn is_on(&self) -> bool {
-        matches!(self.0, Ok(Some(_)))
-    }
-
-    pub fn write(
-        &mut self,
-        call: impl FnOnce(&mut Writer<Box<dyn Write + Send>>) -> std::io::Result<()>,
-    ) {
-        if let Ok(Some(writer)) = &mut self.0
-            && let Err(cause) = call(writer)
-        {
-            tracing::warn!(%cause, "the recording has stopped");
-            self.0 = Err(cause);
-        }
-    }
-
-    pub fn finish(&mut self) -> Result<()> {
-        let writer = std::mem::replace(&mut self.0, Ok(None));
-        let finished = writer.and_then(|writer| writer.map(Writer::finish).transpose());
-        finished.map(drop).map_err(unwritable)
-    }
-}
-
-pub(super) fn unwritable(cause: std::io::Error) -> Error {
-    Error::with_source(ErrorKind::Io, "cannot write the recording", cause)
-}
-
-impl State {
-    /// Passes a result through, and remembers if it says that the device is gone.
-    pub fn watch<T>(&mut self, result: Result<T>) -> Result<T> {
-        if let Err(error) = &result
-            && error.kind() == ErrorKind::DeviceLost
-        {
-            self.lost.get_or_insert_with(|| error.clone());
-        }
-        result
-    }
-}
-
 impl Shared {
     pub fn page_bytes(&self) -> u64 {
         self.header.settings.page_bytes
+    }
+
+    /// Whether this thread is in one of the manager's policies or prefetchers.
+    pub fn is_in_engine(&self) -> bool {
+        self.in_engine.is_this_thread()
+    }
+
+    /// Whether the manager may be waiting for this thread.
+    pub fn is_reentered(&self) -> bool {
+        self.is_in_engine() || self.backend.is_in_kernel()
     }
 
     /// Locks the state for a call that needs a working device.
@@ -113,25 +76,52 @@ impl Shared {
         self.backend.check_process()?;
         self.check_not_in_kernel()?;
         let mut state = self.enter()?;
-        if state.lost.is_none() && !state.leftovers.is_empty() {
+        self.health.check()?;
+        if !state.leftovers.is_empty() {
             self.finish_leftovers(&mut state)?;
         }
-        state.lost.clone().map_or(Ok(state), Err)
+        Ok(state)
+    }
+
+    /// Locks the state, for a call that waits for nothing else.
+    pub(super) fn enter(&self) -> Result<Locked<'_>> {
+        match self.state.try_lock() {
+            Some(state) => Ok(state),
+            None if self.is_in_engine() => {
+                let message = "a policy or a prefetcher cannot call its own manager";
+                Err(Error::new(ErrorKind::Conflict, message))
+            }
+            None => Ok(self.state.lock()),
+        }
+    }
+
+    /// Like `enter`, for a call that has no error to give. The engine catches the panic.
+    pub(super) fn enter_or_panic(&self) -> Locked<'_> {
+        self.enter().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// Refuses a call that may wait for kernels, if it comes from one.
+    pub(super) fn check_not_in_kernel(&self) -> Result<()> {
+        if self.backend.is_in_kernel() {
+            let message = "a kernel cannot call its own manager, which may be waiting for it; \
+                           lease what it needs before launching it";
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        Ok(())
     }
 
     /// Gives the engine an input and queues its steps. Returns how many steps must have run.
     pub(super) fn apply(&self, state: &mut State, input: &Input) -> Result<u64> {
-        let mut machine = Machine { shared: self, asked: 0, refusals: Vec::new() };
-        self.in_engine.store(this_thread(), Relaxed);
-        let ready_at = state.engine.apply(input, &mut machine);
-        self.in_engine.store(0, Relaxed);
-        state.queue.extend(state.engine.steps());
+        let mut machine =
+            Machine::new(&*self.backend, &self.memory, &self.stopwatch, self.page_bytes());
+        let ready_at = self.in_engine.during(|| state.engine.apply(input, &mut machine));
+        self.mover.push(state.engine.steps());
         state.recording.write(|writer| writer.record(input, &machine.refusals));
-        state.watchers.tell(state.engine.events(), &state.regions);
+        state.watchers.tell(state.engine.events(), &state.allocator);
         if ready_at.is_err() {
-            self.wake_mover(state);
+            self.mover.wake();
         }
-        state.watch(ready_at)
+        self.health.watch(ready_at)
     }
 
     /// Like `apply`, for an input that may need host memory. Freed memory counts against the limits
@@ -147,8 +137,8 @@ impl Shared {
         match self.apply(state, input) {
             Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
                 self.drain(state)?;
-                let last_users = self.host_pages.lock().last_users();
-                self.unlocked(state, || wait_for(&last_users))?;
+                let last_users = self.memory.host_pages.lock().last_users();
+                self.wait_for(state, &last_users)?;
                 prepare(state)?;
                 self.apply(state, input)
             }
@@ -161,8 +151,35 @@ impl Shared {
         state: &mut Locked<'_>,
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let result = MutexGuard::unlocked(state, call);
-        state.watch(result)
+        self.health.watch(MutexGuard::unlocked(state, call))
+    }
+
+    pub(super) fn wait_for(&self, state: &mut Locked<'_>, fences: &[Fence]) -> Result<()> {
+        if fences.is_empty() {
+            return Ok(());
+        }
+        self.unlocked(state, || self.stopwatch.time(|| wait_for(fences)))
+    }
+
+    /// Returns when `count` steps have been started, and leaves the slow ones among the rest to
+    /// the mover thread.
+    pub(super) fn drive(&self, state: &mut Locked<'_>, count: u64) -> Result<()> {
+        let (started, queued) = self.mover.counts();
+        if started == queued {
+            return Ok(());
+        }
+        self.unlocked(state, || {
+            if started < count {
+                self.stopwatch.time(|| self.mover.run_to(count))?;
+            }
+            self.mover.run_quick();
+            Ok(())
+        })
+    }
+
+    /// Returns when every step queued so far has been started.
+    pub(super) fn drain(&self, state: &mut Locked<'_>) -> Result<()> {
+        self.drive(state, self.mover.counts().1)
     }
 
     /// Waits for every queued step and all work on the devices.
@@ -171,64 +188,20 @@ impl Shared {
         self.unlocked(state, || self.backend.synchronize())
     }
 
-    /// Waits for the work on these bytes that a use of them must follow. When it returns, none has
-    /// been added since.
+    /// Waits for the work on these bytes that a use of them must follow. When it returns, no lease
+    /// on them has ended since.
     pub(super) fn settle(&self, state: &mut Locked<'_>, span: Span, writes: bool) -> Result<()> {
         // A driver that fails queries never says that a fence has passed, even after a wait.
         let mut awaited = Fences::new();
         loop {
             let mut fences = Fences::new();
-            state.hazards.collect(span, writes, None, &mut fences);
+            self.mover.hazards().collect(span, writes, None, &mut fences);
             fences.retain(|fence| !fence.has_passed() && !awaited.contains(fence));
             if fences.is_empty() {
                 return Ok(());
             }
-            self.unlocked(state, || wait_for(&fences))?;
+            self.wait_for(state, &fences)?;
             awaited.extend(fences);
         }
-    }
-}
-
-struct Machine<'a> {
-    shared: &'a Shared,
-    asked: u64,
-    refusals: Vec<Refusal>,
-}
-
-impl Machine<'_> {
-    fn answer(&mut self, result: Result<()>) -> Result<()> {
-        if let Err(error) = &result {
-            self.refusals.push(Refusal { request: self.asked, kind: error.kind() });
-        }
-        self.asked += 1;
-        result
-    }
-
-    fn stage(&self, frame: Frame) -> Result<()> {
-        let (pinned, bytes) = (&self.shared.pinned, self.shared.page_bytes());
-        if !pinned.take(bytes) {
-            return Err(Error::new(
-                ErrorKind::OutOfHostMemory,
-                format!(
-                    "the part of this lease that exceeds the budget must be staged in host memory, \
-                     and passes the pinned limit of {}; lease it in chunks, or raise the limit",
-                    format_size(pinned.limit())
-                ),
-            ));
-        }
-        self.shared.backend.create_frame(frame).inspect_err(|_| pinned.give_back(bytes))
-    }
-}
-
-impl Supply for Machine<'_> {
-    fn frame(&mut self, frame: Frame) -> Result<()> {
-        let made =
-            if frame.staged { self.stage(frame) } else { self.shared.backend.create_frame(frame) };
-        self.answer(made)
-    }
-
-    fn host_page(&mut self, page: Span) -> Result<()> {
-        let committed = self.shared.host_pages.lock().commit(page, &*self.shared.backend);
-        self.answer(committed)
     }
 }

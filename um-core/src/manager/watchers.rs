@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 
-use super::regions::Regions;
+use super::allocator::Allocator;
 use crate::backend::Span;
 use crate::{Event, Stats};
 
@@ -38,7 +38,7 @@ impl Watchers {
         receiver
     }
 
-    pub fn tell(&mut self, events: &[Event], regions: &Regions) {
+    pub fn tell(&mut self, events: &[Event], allocator: &Allocator) {
         for event in events {
             tracing::trace!(kind = ?event.kind, device = event.device.0, event.address, event.bytes);
             let span = Span { start: event.address, end: event.address + event.bytes };
@@ -48,7 +48,7 @@ impl Watchers {
                 stats.get_or_insert_default().count(event.kind, shared.len());
             }
             if !self.subscribers.is_empty()
-                && let Some(region) = regions.get(span.region())
+                && let Some(region) = allocator.region(span.region())
             {
                 let address = region.addresses.windows[event.device.0] + span.offset();
                 self.subscribers.retain(|subscriber| {

@@ -131,7 +131,7 @@ impl<R: BufRead> Decoder<R> {
                 let (region, bytes) = (self.region()?, self.number()?);
                 let kind = match self.number()? {
                     0 => RegionKind::Paged,
-                    1 => RegionKind::Packed,
+                    1 => RegionKind::SmallBuffers,
                     2 => RegionKind::File,
                     3 => RegionKind::Adopted,
                     other => RegionKind::AlwaysMapped(Device(other as usize - 4)),

@@ -71,7 +71,7 @@ impl<W: Write> Writer<W> {
             Input::Reserve { region, bytes, kind } => {
                 let kind = match kind {
                     RegionKind::Paged => 0,
-                    RegionKind::Packed => 1,
+                    RegionKind::SmallBuffers => 1,
                     RegionKind::File => 2,
                     RegionKind::Adopted => 3,
                     RegionKind::AlwaysMapped(device) => (device.0 as u64).saturating_add(4),

@@ -19,7 +19,7 @@ use um_core::{Access, Advice, Device, ErrorKind, Location, Result, prefetch};
 const REGION_BYTES: u64 = 9 * PAGE + 5;
 const KINDS: [RegionKind; 5] = [
     RegionKind::Paged,
-    RegionKind::Packed,
+    RegionKind::SmallBuffers,
     RegionKind::File,
     RegionKind::Adopted,
     RegionKind::AlwaysMapped(Device(0)),

@@ -17,7 +17,8 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use um_core::backend::{
-    Addresses, Backend, Capabilities, Fence, Frame, Home, RegionId, Setup, Span, Step, Stream,
+    Addresses, Backend, Capabilities, DriverPaging, Fence, Frame, Home, RegionId, Setup, Span,
+    Step, Stream,
 };
 use um_core::{Advice, Device, Error, Result};
 
@@ -196,6 +197,29 @@ unsafe impl Backend for ManagedBackend {
         self.run(step, after)
     }
 
+    fn driver_paging(&self) -> Option<&dyn DriverPaging> {
+        Some(self)
+    }
+
+    fn create_stream(&self, device: Device) -> Result<Stream> {
+        UserStream::create(&self.gpus, device)
+    }
+
+    unsafe fn borrow_stream(&self, device: Device, handle: u64) -> Result<Stream> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { UserStream::borrow(&self.gpus, device, handle) }
+    }
+
+    fn accepts(&self, stream: &Stream) -> bool {
+        UserStream::belongs(stream, &self.gpus)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.gpus.synchronize()
+    }
+}
+
+impl DriverPaging for ManagedBackend {
     fn advise(&self, span: Span, advice: Advice, set: bool) -> Result<bool> {
         self.pass_on(span, advice, set)
     }
@@ -216,23 +240,6 @@ unsafe impl Backend for ManagedBackend {
 
     fn ignored_hints(&self) -> u64 {
         self.ignored_hints.load(Relaxed)
-    }
-
-    fn create_stream(&self, device: Device) -> Result<Stream> {
-        UserStream::create(&self.gpus, device)
-    }
-
-    unsafe fn borrow_stream(&self, device: Device, handle: u64) -> Result<Stream> {
-        // SAFETY: the caller vouches for the handle.
-        unsafe { UserStream::borrow(&self.gpus, device, handle) }
-    }
-
-    fn accepts(&self, stream: &Stream) -> bool {
-        UserStream::belongs(stream, &self.gpus)
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        self.gpus.synchronize()
     }
 }
 

@@ -134,7 +134,8 @@ class Manager:
 
     def stats(self) -> Stats:
         """The counters so far."""
-        return Stats(**self._core.stats())
+        host, device = self._core.waits()
+        return Stats(**self._core.stats(), host_wait_seconds=host, device_wait_seconds=device)
 
     def synchronize(self) -> None:
         """Waits for every migration, and for all work on its devices."""

@@ -1,6 +1,6 @@
 """Counters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,6 +8,7 @@ class Stats:
     """What a manager, or the buffer behind an array, has done since it was made.
 
     An array counts faults, evictions, prefetches, in-place maps and bytes copied or resident.
+    The two times are a manager's. They differ from run to run, so `==` leaves them out.
     """
 
     requests: int
@@ -27,3 +28,5 @@ class Stats:
     pinned_bytes: int
     policy_errors: int
     ignored_hints: int
+    host_wait_seconds: float = field(default=0.0, compare=False)
+    device_wait_seconds: float = field(default=0.0, compare=False)

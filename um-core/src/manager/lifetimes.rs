@@ -1,55 +1,41 @@
-//! Allocating and freeing: regions from the back end, and buffers within them.
-//!
-//! Ordinary buffers come from arenas, so that allocating and freeing them calls no driver. A file
-//! or adopted memory has a region to itself.
+//! The beginning and the end of regions and buffers, and the endings that a failing driver cut short.
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
-use super::hazards::wait_for;
-use super::heap::Heap;
-use super::leftovers::Leftover;
-use super::shared::{Locked, Shared};
-use crate::backend::{Addresses, Home, RegionId, Span};
+use super::allocator::Region;
+use super::shared::{Locked, Shared, State};
+use crate::backend::{Home, RegionId, Span};
 use crate::engine::{Input, RegionKind};
 use crate::{Error, Result, format_size};
 
-/// Every buffer starts at a multiple of this, as CUDA's own allocations do.
-pub(crate) const ALIGNMENT: u64 = 256;
 /// A buffer of fewer pages than this shares its pages, unless it fills them exactly.
-const PACKED_PAGES: u64 = 4;
+const SMALL_PAGES: u64 = 4;
 
-pub(crate) struct Region {
-    pub span: Span,
-    pub kind: RegionKind,
-    pub home: Home,
-    pub addresses: Addresses,
+/// An ending that failed. Its guard or buffer is gone, so nobody else could try it again: the
+/// manager's next call does, in the order that they failed.
+pub(super) enum Leftover {
+    /// A lease with no fence. Its stream may be gone, so the whole device is waited for.
+    Lease(u64),
+    /// A view whose memory the host still has to itself.
+    View(u64, Span),
+    /// A buffer that the engine still holds.
+    Buffer(Arc<Region>, Span),
+    /// A region that the engine has given up, and the back end has not.
+    Region(Arc<Region>),
 }
 
-#[derive(Default)]
-pub(super) struct Regions {
-    live: FxHashMap<RegionId, Arc<Region>>,
-    heaps: FxHashMap<RegionKind, Heap>,
-    unused_ids: Vec<RegionId>,
-    next_id: u32,
-}
-
-impl Regions {
-    pub fn get(&self, id: RegionId) -> Option<&Arc<Region>> {
-        self.live.get(&id)
-    }
-
-    pub fn ids(&self) -> Vec<RegionId> {
-        self.live.keys().copied().collect()
-    }
-
-    fn heap(&mut self, kind: RegionKind) -> &mut Heap {
-        self.heaps.entry(kind).or_default()
+impl State {
+    /// Passes a result through, and after an error keeps what is left to do.
+    pub(super) fn or_later<T>(
+        &mut self,
+        result: Result<T>,
+        left: impl FnOnce() -> Leftover,
+    ) -> Result<T> {
+        result.inspect_err(|_| self.leftovers.push(left()))
     }
 }
 
-pub(crate) fn check_size(bytes: u64) -> Result<()> {
+fn check_size(bytes: u64) -> Result<()> {
     if bytes <= RegionId::MAX_BYTES {
         return Ok(());
     }
@@ -61,30 +47,26 @@ impl Shared {
     /// The kind of arena for an ordinary buffer.
     pub fn kind_for(&self, bytes: u64) -> RegionKind {
         let page = self.page_bytes();
-        let whole = bytes >= PACKED_PAGES * page || bytes > 0 && bytes.is_multiple_of(page);
-        if whole { RegionKind::Paged } else { RegionKind::Packed }
+        let whole = bytes >= SMALL_PAGES * page || bytes > 0 && bytes.is_multiple_of(page);
+        if whole { RegionKind::Paged } else { RegionKind::SmallBuffers }
     }
 
     /// Takes at least `bytes` of zeros from an arena.
     pub fn allocate(&self, bytes: u64, kind: RegionKind) -> Result<(Arc<Region>, Span)> {
         check_size(bytes)?;
-        let unit = if kind == RegionKind::Paged { self.page_bytes() } else { ALIGNMENT };
-        let bytes = bytes.max(1).next_multiple_of(unit);
         let mut state = self.lock()?;
+        let bytes = state.allocator.footprint(bytes, kind);
         if matches!(kind, RegionKind::AlwaysMapped(_)) {
             self.check_mappable(&state, bytes)?;
         }
-        let span = loop {
-            if let Some(span) = state.regions.heap(kind).take(bytes) {
-                break span;
+        let (region, span) = loop {
+            if let Some(taken) = state.allocator.take(bytes, kind) {
+                break taken;
             }
-            let size = bytes.max(self.abilities.arena_bytes).next_multiple_of(self.page_bytes());
+            let size = state.allocator.arena_size(bytes);
             let arena = self.reserve(&mut state, size, kind, Home::Pages)?;
-            let heap = state.regions.heap(kind);
-            heap.insert(arena.span);
-            heap.arenas += 1;
+            state.allocator.add_arena(&arena);
         };
-        let region = state.regions.live[&span.region()].clone();
         state.watchers.add(span);
         if matches!(kind, RegionKind::AlwaysMapped(_)) {
             let mapped = self
@@ -105,6 +87,9 @@ impl Shared {
         let mut state = self.lock()?;
         let region = self.reserve(&mut state, bytes, kind, home)?;
         state.watchers.add(region.span);
+        if kind == RegionKind::File {
+            self.mover.add_file(region.span.region());
+        }
         Ok(region)
     }
 
@@ -115,20 +100,14 @@ impl Shared {
         kind: RegionKind,
         home: Home,
     ) -> Result<Arc<Region>> {
-        let regions = &mut state.regions;
-        let id = regions.unused_ids.pop().unwrap_or_else(|| {
-            regions.next_id += 1;
-            RegionId(regions.next_id - 1)
-        });
+        let id = state.allocator.take_id();
         let reserved = self.unlocked(state, || self.backend.reserve(id, bytes, home.clone()));
         let entered = reserved.and_then(|addresses| {
             let entered = self.apply(state, &Input::Reserve { region: id, bytes, kind });
             entered.map(|_| addresses).inspect_err(|_| self.backend.release(id))
         });
-        let addresses = entered.inspect_err(|_| state.regions.unused_ids.push(id))?;
-        let region = Arc::new(Region { span: id.span(0, bytes), kind, home, addresses });
-        state.regions.live.insert(id, region.clone());
-        Ok(region)
+        let addresses = entered.inspect_err(|_| state.allocator.return_id(id))?;
+        Ok(state.allocator.add_region(Region { span: id.span(0, bytes), kind, home, addresses }))
     }
 
     /// Frees a buffer. After an error the device may still use its memory, which is kept for now.
@@ -137,7 +116,7 @@ impl Shared {
         self.free_when_idle(&mut self.state.lock(), region, span)
     }
 
-    pub(super) fn free_when_idle(
+    fn free_when_idle(
         &self,
         state: &mut Locked<'_>,
         region: &Arc<Region>,
@@ -160,23 +139,20 @@ impl Shared {
             state.or_later(ended, left)?;
             return self.release(state, region);
         }
-        let vacant = state.regions.heap(region.kind).vacancy(span);
+        let vacant = state.allocator.vacancy(region, span);
         let freed = self.apply(state, &Input::Free { span, vacant });
         let ready_at = state.or_later(freed, left)?;
-        self.backend.forget_advice(span);
+        if let Some(paging) = self.backend.driver_paging() {
+            paging.forget_advice(span);
+        }
         if state.exposed {
             state.concealed_at = state.concealed_at.max(ready_at);
         }
-        let heap = state.regions.heap(region.kind);
-        heap.give_back(span, vacant);
-        let usual = self.abilities.arena_bytes.next_multiple_of(self.page_bytes());
-        if vacant == region.span && (heap.arenas > 1 || vacant.len() > usual) {
-            heap.remove(vacant);
-            heap.arenas -= 1;
+        if state.allocator.give_back(region, span, vacant) {
             self.apply(state, &Input::Unreserve(span.region()))?;
             return self.release(state, region);
         }
-        self.wake_mover(state);
+        self.mover.wake();
         Ok(())
     }
 
@@ -186,7 +162,7 @@ impl Shared {
         if self.abilities.faults && state.exposed {
             self.settle(state, span, true)?;
         } else if self.abilities.faults {
-            let users = state.hazards.all(span);
+            let users = self.mover.hazards().all(span);
             let erased = &mut state.users_of_erased;
             if erased.len() + users.len() > erased.capacity() {
                 erased.retain(|fence| !fence.has_passed());
@@ -197,23 +173,55 @@ impl Shared {
     }
 
     /// Returns to the back end a region that the engine has given up.
-    pub(super) fn release(&self, state: &mut Locked<'_>, region: &Arc<Region>) -> Result<()> {
+    fn release(&self, state: &mut Locked<'_>, region: &Arc<Region>) -> Result<()> {
         let id = region.span.region();
         let whole = id.span(0, region.span.len().next_multiple_of(self.page_bytes()));
         let idle = self.drain(state).and_then(|()| {
-            let last_users = state.hazards.all(whole);
-            self.unlocked(state, || wait_for(&last_users))
+            let last_users = self.mover.hazards().all(whole);
+            self.wait_for(state, &last_users)
         });
         state.or_later(idle, || Leftover::Region(region.clone()))?;
-        state.hazards.clear(whole);
-        state.queue.forget_file(whole);
-        state.regions.live.remove(&id);
-        self.host_pages.lock().forget(id);
+        self.mover.forget(whole);
+        state.allocator.remove_region(id);
+        self.memory.host_pages.lock().forget(id);
         self.unlocked(state, || {
             self.backend.release(id);
             Ok(())
         })?;
-        state.regions.unused_ids.push(id);
+        state.allocator.return_id(id);
         Ok(())
+    }
+
+    #[cold]
+    pub(super) fn finish_leftovers(&self, state: &mut Locked<'_>) -> Result<()> {
+        let mut outcome = Ok(());
+        for leftover in std::mem::take(&mut state.leftovers) {
+            outcome = outcome.and(match leftover {
+                Leftover::Lease(ticket) => {
+                    let ended = self.unlocked(state, || self.backend.wait_until_idle());
+                    self.close_after(state, ended, ticket, leftover)
+                }
+                Leftover::View(ticket, span) => {
+                    let turns = self.turns();
+                    let ended = self.unlocked(state, || turns.map_or(Ok(()), |t| t.end_view(span)));
+                    self.close_after(state, ended, ticket, leftover)
+                }
+                Leftover::Buffer(region, span) => self.free_when_idle(state, &region, span),
+                Leftover::Region(region) => self.release(state, &region),
+            });
+        }
+        outcome
+    }
+
+    /// Closes a ticket if its use has `ended`, and otherwise leaves it for later.
+    pub(super) fn close_after(
+        &self,
+        state: &mut State,
+        ended: Result<()>,
+        ticket: u64,
+        left: Leftover,
+    ) -> Result<()> {
+        state.or_later(ended, || left)?;
+        self.apply(state, &Input::Close(ticket)).map(drop)
     }
 }

@@ -1,0 +1,123 @@
+//! The regions that exist, and which stretches of the arenas among them are free.
+//!
+//! Ordinary buffers come from arenas, so that allocating and freeing them usually calls no driver.
+//! A file or adopted memory has a region to itself. This is bookkeeping only: it calls nothing.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::heap::Heap;
+use crate::backend::{Addresses, Home, RegionId, Span};
+use crate::engine::RegionKind;
+
+/// Every buffer starts at a multiple of this, as CUDA's own allocations do.
+pub(crate) const ALIGNMENT: u64 = 256;
+
+pub(crate) struct Region {
+    pub span: Span,
+    pub kind: RegionKind,
+    pub home: Home,
+    pub addresses: Addresses,
+}
+
+pub(super) struct Allocator {
+    page_bytes: u64,
+    arena_bytes: u64,
+    live: FxHashMap<RegionId, Arc<Region>>,
+    heaps: FxHashMap<RegionKind, Heap>,
+    unused_ids: Vec<RegionId>,
+    next_id: u32,
+}
+
+impl Allocator {
+    pub fn new(page_bytes: u64, arena_bytes: u64) -> Self {
+        let (live, heaps, unused_ids, next_id) = Default::default();
+        let arena_bytes = arena_bytes.next_multiple_of(page_bytes);
+        Self { page_bytes, arena_bytes, live, heaps, unused_ids, next_id }
+    }
+
+    pub fn region(&self, id: RegionId) -> Option<&Arc<Region>> {
+        self.live.get(&id)
+    }
+
+    pub fn kind_of(&self, span: Span) -> Option<RegionKind> {
+        self.region(span.region()).map(|region| region.kind)
+    }
+
+    pub fn is_always_mapped(&self, span: Span) -> bool {
+        matches!(self.kind_of(span), Some(RegionKind::AlwaysMapped(_)))
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = RegionId> {
+        self.live.keys().copied()
+    }
+
+    /// A number for a region that is about to be added.
+    pub fn take_id(&mut self) -> RegionId {
+        self.unused_ids.pop().unwrap_or_else(|| {
+            self.next_id += 1;
+            RegionId(self.next_id - 1)
+        })
+    }
+
+    /// Takes back a number that the back end does not know, or no longer knows.
+    pub fn return_id(&mut self, id: RegionId) {
+        self.unused_ids.push(id);
+    }
+
+    pub fn add_region(&mut self, region: Region) -> Arc<Region> {
+        let region = Arc::new(region);
+        self.live.insert(region.span.region(), region.clone());
+        region
+    }
+
+    pub fn remove_region(&mut self, id: RegionId) {
+        self.live.remove(&id);
+    }
+
+    /// What a buffer of this size takes of an arena.
+    pub fn footprint(&self, bytes: u64, kind: RegionKind) -> u64 {
+        let unit = if kind == RegionKind::Paged { self.page_bytes } else { ALIGNMENT };
+        bytes.max(1).next_multiple_of(unit)
+    }
+
+    /// The size of a new arena that must hold `bytes`.
+    pub fn arena_size(&self, bytes: u64) -> u64 {
+        bytes.max(self.arena_bytes).next_multiple_of(self.page_bytes)
+    }
+
+    pub fn add_arena(&mut self, arena: &Region) {
+        let heap = self.heap(arena.kind);
+        heap.insert(arena.span);
+        heap.arenas += 1;
+    }
+
+    pub fn take(&mut self, bytes: u64, kind: RegionKind) -> Option<(Arc<Region>, Span)> {
+        let span = self.heap(kind).take(bytes)?;
+        Some((self.live[&span.region()].clone(), span))
+    }
+
+    /// The free stretch that a buffer would be part of, were it given back.
+    pub fn vacancy(&mut self, arena: &Region, span: Span) -> Span {
+        self.heap(arena.kind).vacancy(span)
+    }
+
+    /// Frees a buffer. Returns true if that leaves its arena empty and not worth keeping: nothing
+    /// more is then taken from it.
+    pub fn give_back(&mut self, arena: &Region, span: Span, vacant: Span) -> bool {
+        let usual = self.arena_bytes;
+        let heap = self.heap(arena.kind);
+        heap.give_back(span, vacant);
+        let unwanted = vacant == arena.span && (heap.arenas > 1 || vacant.len() > usual);
+        if unwanted {
+            heap.remove(vacant);
+            heap.arenas -= 1;
+        }
+        unwanted
+    }
+
+    fn heap(&mut self, kind: RegionKind) -> &mut Heap {
+        self.heaps.entry(kind).or_default()
+    }
+}
