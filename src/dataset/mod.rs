@@ -75,6 +75,15 @@ impl Dataset {
         Ok(Self { path: path.to_owned(), layout })
     }
 
+    /// Every tensor of a `.safetensors` file, of any type and shape. For the Python package.
+    #[doc(hidden)]
+    pub fn safetensors(path: &Path) -> Result<Vec<safetensors::Listed>> {
+        let range = FileRange::open(path, 0, 0)?;
+        let mut file: &File = range.file();
+        let bytes = file.metadata().map_err(|cause| about(path, unreadable(cause)))?.len();
+        safetensors::tensors(&mut file, bytes).map_err(|error| about(path, error))
+    }
+
     /// The file.
     pub fn path(&self) -> &Path {
         &self.path

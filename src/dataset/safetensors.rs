@@ -1,6 +1,7 @@
 //! The header of `.safetensors` files, and the choice of one tensor in it.
 
 use std::io::Read;
+use std::ops::Range;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -12,7 +13,11 @@ use crate::{Error, ErrorKind, Result};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_LISTED: usize = 12;
 
-pub(super) fn parse(file: &mut dyn Read, file_bytes: u64, name: Option<&str>) -> Result<Layout> {
+/// A tensor's name, its type as the format spells it, its shape, and the bytes of the file it takes.
+pub(super) type Listed = (String, String, Vec<usize>, Range<u64>);
+
+/// The header, and where in the file the tensors start.
+fn read_header(file: &mut dyn Read, file_bytes: u64) -> Result<(Metadata, u64)> {
     let length = take_number(file, 8)?;
     if length.to_le_bytes() == *b"version " {
         return Err(Error::invalid(
@@ -34,7 +39,21 @@ pub(super) fn parse(file: &mut dyn Read, file_bytes: u64, name: Option<&str>) ->
             "the file is truncated: its tensors need {end} bytes, and it has {file_bytes}"
         )));
     }
+    Ok((header, start))
+}
 
+pub(super) fn tensors(file: &mut dyn Read, file_bytes: u64) -> Result<Vec<Listed>> {
+    let (header, start) = read_header(file, file_bytes)?;
+    let listed = header.offset_keys().into_iter().filter_map(|name| {
+        let info = header.info(&name)?;
+        let bytes = start + info.data_offsets.0 as u64..start + info.data_offsets.1 as u64;
+        Some((name, info.dtype.to_string(), info.shape.clone(), bytes))
+    });
+    Ok(listed.collect())
+}
+
+pub(super) fn parse(file: &mut dyn Read, file_bytes: u64, name: Option<&str>) -> Result<Layout> {
+    let (header, start) = read_header(file, file_bytes)?;
     let mut tables = header.offset_keys();
     tables.retain(|name| header.info(name).is_some_and(|info| info.shape.len() == 2));
     let name = match (name, tables.as_slice()) {

@@ -53,12 +53,12 @@ impl Buffer {
         Self(Patient::new((bytes, home)))
     }
 
-    fn bytes(&self) -> &SharedBuffer<u8> {
+    pub fn bytes(&self) -> &SharedBuffer<u8> {
         let (bytes, _) = &*self.0;
         bytes
     }
 
-    fn home(&self) -> &Arc<Home> {
+    pub fn home(&self) -> &Arc<Home> {
         let (_, home) = &*self.0;
         home
     }
@@ -74,6 +74,11 @@ impl Buffer {
     #[getter]
     fn read_only(&self) -> bool {
         self.bytes().is_read_only()
+    }
+
+    /// Where leases on a device show the first byte.
+    fn address(&self, device: usize) -> PyResult<usize> {
+        self.bytes().device_ptr(Device(device)).map(|first| first as usize).map_err(exception)
     }
 
     fn part(&self, start: usize, end: usize) -> PyResult<Self> {

@@ -8,6 +8,7 @@ mod dlpack;
 mod lease;
 mod manager;
 mod replay;
+mod shortcut;
 
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -86,6 +87,15 @@ fn dataset(
     Ok((element, table.rows(), table.columns(), table.offset(), table.prefix_bytes()))
 }
 
+/// A tensor's name, type and shape, its first byte in the file, and the one after its last.
+type Tensor = (String, String, Vec<usize>, u64, u64);
+
+#[pyfunction]
+fn safetensors(py: Python<'_>, path: PathBuf) -> PyResult<Vec<Tensor>> {
+    let listed = detached(py, || um::Dataset::safetensors(&path))?.into_iter();
+    Ok(listed.map(|(name, kind, shape, at)| (name, kind, shape, at.start, at.end)).collect())
+}
+
 #[pymodule]
 mod _core {
     #[pymodule_export]
@@ -96,6 +106,8 @@ mod _core {
         manager::Manager,
         parse_size, policies, prefetchers,
         replay::replay,
+        safetensors,
+        shortcut::{Operand, Shortcut},
     };
 
     #[pymodule_export]
