@@ -19,7 +19,7 @@ from pathlib import Path
 PACKAGE = "nvidia-cuda-nvrtc-cu12"
 VERSION = "12.1.105"
 HERE = Path(__file__).parent
-SOURCES = ["words.cu", "rows.cu"]
+SOURCES = ["words.cu", "rows.cu", "irregular.cu"]
 OPTIONS = [b"--gpu-architecture=compute_60", b"--std=c++17"]
 
 

@@ -1,6 +1,6 @@
 // Kernels over 32-bit words: sweep, gather and matmul.
 //
-// Every kernel here and in rows.cu takes one struct of 64-bit fields, mirrored in its workload, runs
+// Every kernel in this folder takes one struct of 64-bit fields, mirrored in its workload, runs
 // in blocks of THREADS threads, and gives the same result on a grid of any size.
 
 typedef unsigned int u32;

@@ -7,11 +7,13 @@ use um_standin::{Fault, Launch};
 
 use crate::commands::{Cli, Command, bench, doctor, run};
 use crate::device::kernel::{self, Kernel, PTX};
+use crate::workloads::bfs::kernels::{Expand, Search, Start};
 use crate::workloads::gather::SumRows;
 use crate::workloads::generate::random;
 use crate::workloads::kmeans::{Assign, Update};
 use crate::workloads::knn::{Distances, Select};
 use crate::workloads::matmul::Matmul;
+use crate::workloads::stencil::Relax;
 use crate::workloads::sweep::SumWords;
 use crate::workloads::table::Rows;
 
@@ -43,6 +45,16 @@ fn register<K: Kernel>(uses: fn(&mut K) -> Vec<Use>) {
 fn with_rows<'a>(rows: &'a mut Rows, others: [Use<'a>; 2]) -> Vec<Use<'a>> {
     let own = [(&mut rows.bytes, rows.count * rows.stride, false), (&mut rows.flaws, 16, true)];
     own.into_iter().chain(others).collect()
+}
+
+fn search(search: &mut Search) -> Vec<Use<'_>> {
+    vec![
+        (&mut search.offsets, 8 * (search.vertex_count + 1), false),
+        (&mut search.owners, 4 * (search.tile_count + 1), false),
+        (&mut search.levels, 4 * search.vertex_count, true),
+        (&mut search.tiles, 2 * search.tile_count, true),
+        (&mut search.chunks, search.chunk_count, true),
+    ]
 }
 
 fn driver(settings: &str) -> um_standin::Session {
@@ -78,6 +90,11 @@ fn driver(settings: &str) -> um_standin::Session {
         let distances = (&mut a.distances, 8 * a.query_count * a.count, false);
         vec![distances, (&mut a.nearest, 16 * a.query_count * a.k, true)]
     });
+    register::<Start>(|a| search(&mut a.search));
+    register::<Expand>(|a| {
+        search(&mut a.search).into_iter().chain([(&mut a.targets, 4 * a.count, false)]).collect()
+    });
+    register::<Relax>(|a| vec![(&mut a.cells, 4 * (a.rows + 2) * a.width, true)]);
     session
 }
 
@@ -108,6 +125,8 @@ fn every_workload_gives_the_simulators_result() {
         "sweep --size 2MiB --passes 3 --write",
         "gather --size 2MiB --rows 500",
         "matmul --n 100",
+        "bfs --size 1.5MiB --searches 1",
+        "stencil --size 1.5MiB --iters 2",
         "kmeans --size 1.5MiB -k 2 --iters 2",
         &format!("knn --data {data} --queries {queries} -k 3"),
     ] {
@@ -196,4 +215,16 @@ fn the_self_test_notices_a_kernel_that_does_nothing() {
     um_standin::register_kernel(SumWords::NAME, &[size_of::<SumWords>()], |_| Ok(()));
     let checked = doctor::check::run(um::Backend::Cuda);
     assert!(checked.first_failure().unwrap().contains("wrong result"));
+}
+
+#[test]
+fn the_host_notices_a_search_or_a_stencil_that_does_nothing() {
+    let _driver = driver("devices=1");
+    um_standin::register_kernel(Expand::NAME, &[size_of::<Expand>()], |_| Ok(()));
+    um_standin::register_kernel(Relax::NAME, &[size_of::<Relax>()], |_| Ok(()));
+    for workload in ["bfs", "stencil"] {
+        let line = format!("um run {workload} --size 64KiB --budget 1MiB --page-size 64KiB");
+        let error = um(&format!("{line} --backend cuda")).unwrap_err();
+        assert!(error.to_string().contains("wrong result"), "{error}");
+    }
 }

@@ -6,7 +6,7 @@ use um::Result;
 use crate::harness::Report;
 use crate::harness::flags::Flags;
 use crate::output;
-use crate::workloads::{gather, kmeans, knn, matmul, sweep};
+use crate::workloads::{bfs, gather, kmeans, knn, matmul, stencil, sweep};
 
 /// Run a workload over data that is larger than the budget
 #[derive(clap::Args)]
@@ -30,6 +30,10 @@ enum Workload {
     Gather(gather::Args),
     /// Multiply two square matrices, tile by tile
     Matmul(matmul::Args),
+    /// Search a graph breadth first
+    Bfs(bfs::Args),
+    /// Relax a grid by a five-point stencil
+    Stencil(stencil::Args),
 }
 
 pub fn report(Args { workload, flags }: &Args) -> Result<Report> {
@@ -39,6 +43,8 @@ pub fn report(Args { workload, flags }: &Args) -> Result<Report> {
         Workload::Sweep(args) => sweep::run(args, flags),
         Workload::Gather(args) => gather::run(args, flags),
         Workload::Matmul(args) => matmul::run(args, flags),
+        Workload::Bfs(args) => bfs::run(args, flags),
+        Workload::Stencil(args) => stencil::run(args, flags),
     }
 }
 

@@ -80,7 +80,8 @@ pub struct Flags {
     /// The most host memory to pin for a data file
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub pinned_limit: Option<u64>,
-    /// How kernels reach the data; fault is a raw pointer, on sim and cuda-managed
+    /// How kernels reach the data; fault is a raw pointer, on sim and cuda-managed, and
+    /// in-place leaves it all in host memory
     #[arg(long, global = true, value_enum, default_value_t = Access::Lease, ignore_case = true)]
     pub access: Access,
     /// Record the run for `um replay`
@@ -112,6 +113,7 @@ impl Flags {
 pub enum Access {
     Lease,
     Fault,
+    InPlace,
 }
 
 #[derive(Clone, Copy, Debug)]

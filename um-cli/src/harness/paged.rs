@@ -1,5 +1,7 @@
 //! Data in a managed buffer, and the ways that a job's kernels reach it.
 
+use std::ops::Range;
+
 use indicatif::ProgressBar;
 use um::{Advice, Error, ErrorKind, Location, ManagedBuffer, Manager, Result, format_size};
 
@@ -78,6 +80,40 @@ impl Paged {
             self.buffer.slice_mut(start..start + len)?.copy_from(&half, stream)?;
         }
         Ok(sum)
+    }
+
+    /// How much a kernel should take at a time: what the user chose, or else what the library would.
+    pub fn chunk_bytes(&self) -> Result<usize> {
+        if let Reach::Chunks(Some(bytes)) = self.reach {
+            return Ok(bytes as usize);
+        }
+        Ok(self.buffer.manager().chunk_size(self.device.stream().device())? as usize)
+    }
+
+    /// Gives `launch` the address of a piece, for kernels on our device to read.
+    pub fn reading(
+        &self,
+        piece: Range<usize>,
+        launch: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        if let Reach::Faults = self.reach {
+            return launch(self.buffer.slice(piece)?.unified_ptr()? as u64);
+        }
+        let lease = self.buffer.lease(piece, self.device.stream())?;
+        launch(lease.as_ptr() as u64).and(lease.release())
+    }
+
+    /// Gives `launch` the address of a piece, for kernels on our device to read and write.
+    pub fn writing(
+        &mut self,
+        piece: Range<usize>,
+        launch: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        if let Reach::Faults = self.reach {
+            return self.reading(piece, launch);
+        }
+        let mut lease = self.buffer.lease_mut(piece, self.device.stream())?;
+        launch(lease.as_mut_ptr() as u64).and(lease.release())
     }
 
     /// Queues one pass of a job that runs on our device.

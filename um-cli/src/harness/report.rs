@@ -7,6 +7,7 @@ use um::{Result, Stats, format_size};
 
 use super::check_total;
 use crate::output::duration;
+use crate::workloads::bfs::{Reached, Searches};
 use crate::workloads::kmeans::Clusters;
 
 /// The most items of a list that the table shows.
@@ -31,14 +32,18 @@ pub enum Outcome {
     Neighbors { neighbors: Vec<Vec<u64>>, distances: Vec<Vec<f64>> },
     Clusters(Clusters),
     Checksum { checksum: u64 },
+    Searches(Searches),
 }
 
 impl Outcome {
-    /// Fails unless the device's `total` is what the host worked out. The checksum keeps the 53
-    /// bits that every JSON reader can hold.
+    /// Fails unless the device's `total` is what the host worked out.
     pub fn checksum(total: u64, expected: u64) -> Result<Self> {
-        check_total(total, expected)?;
-        Ok(Self::Checksum { checksum: total % (1 << 53) })
+        check_total(total, expected).map(|()| Self::verified(total))
+    }
+
+    /// The checksum keeps the 53 bits that every JSON reader can hold.
+    pub fn verified(total: u64) -> Self {
+        Self::Checksum { checksum: total % (1 << 53) }
     }
 }
 
@@ -103,6 +108,19 @@ impl Report {
             Outcome::Clusters(Clusters { counts, inertia }) => {
                 line("counts", list(counts, u64::to_string));
                 line("inertia", format!("{inertia:.6e}"));
+            }
+            Outcome::Searches(Searches { vertices, edges, searches }) => {
+                line("graph", format!("{vertices} vertices, {edges} edges"));
+                for Reached { source, reached, levels } in searches.iter().take(SHOWN) {
+                    let depth = levels.len() - 1;
+                    line(
+                        "search",
+                        format!("from {source}: {reached} reached, to depth {depth} (verified)"),
+                    );
+                }
+                if searches.len() > SHOWN {
+                    line("", format!("and {} more (see --json)", searches.len() - SHOWN));
+                }
             }
             Outcome::Neighbors { neighbors, .. } => {
                 for (query, rows) in neighbors.iter().enumerate().take(SHOWN) {

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use um::{Backend, Builder, Dataset, Error, Manager, Result, format_size};
+use um::{Advice, Backend, Builder, Dataset, Error, Location, Manager, Result, format_size};
 
 use super::flags::{Access, Budget, Flags, build_aloud};
 use super::report::{Outcome, Report};
@@ -47,9 +47,12 @@ pub struct Session {
     pub manager: Manager,
     pub device: Device,
     reach: Reach,
+    in_place: bool,
     data_bytes: u64,
     started: Instant,
     marks: Vec<Mark>,
+    /// The times of the passes that have been waited for.
+    pass_seconds: Vec<f64>,
     progress: ProgressBar,
 }
 
@@ -75,7 +78,12 @@ impl Session {
             check_fits(&manager, "the data", data_bytes)?;
         }
         let reach = match flags.access {
-            Access::Lease => Reach::Chunks(flags.paging.chunk),
+            Access::InPlace if origin == Origin::File => {
+                return Err(Error::invalid(
+                    "kernels cannot read a file in place; use --access lease",
+                ));
+            }
+            Access::Lease | Access::InPlace => Reach::Chunks(flags.paging.chunk),
             Access::Fault if manager.backend() == "cuda" => {
                 return Err(Error::invalid(
                     "kernels cannot fault on `cuda`; use --access lease, \
@@ -92,12 +100,28 @@ impl Session {
             .with_style(style.expect("the template is valid"))
             .with_finish(ProgressFinish::AndClear);
         let (device, started) = (Device::new(&manager)?, Instant::now());
-        Ok(Self { manager, device, reach, data_bytes, started, marks: Vec::new(), progress })
+        let (in_place, (marks, pass_seconds)) =
+            (flags.access == Access::InPlace, Default::default());
+        Ok(Self {
+            manager,
+            device,
+            reach,
+            in_place,
+            data_bytes,
+            started,
+            marks,
+            pass_seconds,
+            progress,
+        })
     }
 
     /// A buffer of zeros.
     pub fn allocate(&self, bytes: u64) -> Result<Paged> {
-        Ok(Paged::new(self.manager.alloc(bytes as usize)?, &self.device, self.reach))
+        let buffer = self.manager.alloc(bytes as usize)?;
+        if self.in_place {
+            buffer.advise(.., Advice::PreferredLocation(Location::Host))?;
+        }
+        Ok(Paged::new(buffer, &self.device, self.reach))
     }
 
     /// A buffer that the host fills with `word` of each index.
@@ -134,8 +158,38 @@ impl Session {
         Ok(())
     }
 
+    /// Like `passes`, but waits for each pass and then checks it, with the clock stopped.
+    pub fn checked_passes<T>(
+        &mut self,
+        count: u64,
+        state: &mut T,
+        mut pass: impl FnMut(&mut T, u64) -> Result<()>,
+        mut check: impl FnMut(&T, u64) -> Result<()>,
+    ) -> Result<()> {
+        self.stage("running", count);
+        self.started = Instant::now();
+        for index in 0..count {
+            let start = self.device.mark()?;
+            pass(state, index)?;
+            let seconds = self.device.intervals(&[start, self.device.mark()?])?;
+            if index < MAX_TIMED_PASSES {
+                self.pass_seconds.extend(seconds);
+            }
+            let stopped = Instant::now();
+            check(state, index)?;
+            self.started += stopped.elapsed();
+            self.progress.inc(1);
+        }
+        Ok(())
+    }
+
     pub fn finish(&self, result: Outcome) -> Result<Report> {
-        let pass_seconds = self.device.intervals(&self.marks)?;
+        self.finish_then(|| Ok(result))
+    }
+
+    /// Ends the run, and only then works out its result, which so costs no time and no counts.
+    pub fn finish_then(&self, result: impl FnOnce() -> Result<Outcome>) -> Result<Report> {
+        let pass_seconds = [&self.pass_seconds[..], &self.device.intervals(&self.marks)?].concat();
         let seconds = self.started.elapsed().as_secs_f64();
         self.manager.synchronize()?;
         self.manager.finish_recording()?;
@@ -147,8 +201,8 @@ impl Session {
             data_bytes: self.data_bytes,
             seconds,
             pass_seconds,
-            result,
             stats: self.manager.stats().into(),
+            result: result()?,
         })
     }
 }

@@ -4,7 +4,7 @@ use crate::reference::{assert_kmeans, r, table};
 use crate::{Place, TIGHT, number};
 
 /// Settings that must not change a result.
-fn settings() -> [String; 4] {
+pub fn settings() -> [String; 4] {
     [
         TIGHT.into(),
         format!("{TIGHT} --access fault"),

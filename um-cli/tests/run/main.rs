@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod generated;
+mod irregular;
 mod reference;
 mod tables;
 

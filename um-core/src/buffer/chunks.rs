@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use super::lease::{Lease, LeaseMut, Request, RequestMut};
 use super::slice::ManagedSlice;
 use crate::backend::Stream;
-use crate::{Access, Error, Result};
+use crate::{Access, Device, Error, Manager, Result};
 
 /// By default a chunk is this share of the budget, so that the few in flight cost little of it.
 const CHUNKS_IN_BUDGET: u64 = 32;
@@ -36,6 +36,14 @@ pub struct ChunksMut<'a, T> {
     _buffer: PhantomData<&'a mut [T]>,
 }
 
+impl Manager {
+    /// The default size of a chunk on a device, in bytes, for loops that take leases of their own.
+    pub fn chunk_size(&self, device: Device) -> Result<u64> {
+        let (page, share) = (self.page_size(), self.budget(device)? / CHUNKS_IN_BUDGET);
+        Ok((share.min(MAX_CHUNK_BYTES) / page).max(1) * page)
+    }
+}
+
 impl<T: Pod> ManagedSlice<T> {
     /// Leases the items for reading, a chunk of whole rows of `row_len` items at a time. Queue each
     /// chunk's kernel and drop its lease: later chunks are then copied in while earlier ones run.
@@ -44,13 +52,11 @@ impl<T: Pod> ManagedSlice<T> {
             let len = self.len();
             return Err(Error::invalid(format!("{len} items are not whole rows of {row_len}")));
         }
-        let page = self.manager().page_size();
-        let share = self.manager().budget(stream.device())? / CHUNKS_IN_BUDGET;
         Ok(Chunks {
             slice: self.alias(),
             stream: stream.clone(),
             row_len,
-            chunk_bytes: (share.min(MAX_CHUNK_BYTES) / page).max(1) * page,
+            chunk_bytes: self.manager().chunk_size(stream.device())?,
             next: 0,
             _buffer: PhantomData,
         })

@@ -1,0 +1,60 @@
+#!/usr/bin/env python3
+"""Times the bfs and stencil workloads at twice the budget, beside all resident and all in place.
+
+    python um-cli/scripts/irregular.py target/release/um [--backend cuda] [--budget-mib N]
+
+Each figure is the median of the passes after those that warm up. Every run checks its own result.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+from typing import Any
+
+# A workload's flags, and how many of its passes warm up.
+WORKLOADS = {"stencil": (["--iters", "8"], 3), "bfs": (["--searches", "4"], 1)}
+
+
+def um(program: str, *arguments: str) -> Any:
+    command = [program, *arguments, "--json"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def link_seconds(link: dict[str, float], moved: int) -> float:
+    """The least time in which the link takes this many bytes in and as many out."""
+    return moved / min(link["to_device"], link["to_host"], link["both_ways"] / 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time bfs and stencil beside their baselines.")
+    parser.add_argument("um")
+    parser.add_argument("--backend", default="cuda")
+    parser.add_argument("--budget-mib", type=int, default=3072)
+    parser.add_argument("--only", choices=WORKLOADS)
+    args = parser.parse_args()
+    budget = args.budget_mib << 20
+    link = um(args.um, "doctor")["link"]
+    print("link:", link)
+    for name in [args.only] if args.only else WORKLOADS:
+        flags, warm_up = WORKLOADS[name]
+        run = ["run", name, *flags, "--backend", args.backend, "--size", str(2 * budget)]
+        seconds = {}
+        for way, settings in {
+            "um": ["--budget", str(budget)],
+            "all resident": ["--budget", str(3 * budget)],
+            "all in place": ["--budget", str(budget), "--access", "in-place"],
+        }.items():
+            report = um(args.um, *run, *settings)
+            passes = report["pass_seconds"]
+            seconds[way] = statistics.median(passes[warm_up:])
+            listed = ", ".join(f"{1e3 * one:.1f}" for one in passes)
+            print(f"{name}, {way}: {1e3 * seconds[way]:.1f} ms a pass ({listed}) {report['stats']}")
+        print(f"{name}: {seconds['all in place'] / seconds['um']:.2f} times as fast as in place")
+        if name == "stencil" and link:
+            floor = max(seconds["all resident"], link_seconds(link, report["data_bytes"] - budget))
+            print(f"{name}: {seconds['um'] / floor:.2f} times its floor of {1e3 * floor:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
