@@ -19,6 +19,8 @@ stage_doctor() { $um doctor && $um doctor --check cuda; }
 
 stage_conformance() { bundle/conformance --quiet gpu::; }
 
+stage_codec() { bundle/pack_kernels --ignored --nocapture; }
+
 stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conformance --nocapture gpu::torture; }
 
 stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
@@ -66,7 +68,7 @@ stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short;
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor conformance torture bench numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor codec conformance torture bench numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do
