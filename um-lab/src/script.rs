@@ -7,13 +7,18 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use um_core::backend::{RegionId, Span};
-use um_core::engine::{Input, RegionKind};
+use um_core::engine::{Input, Origins, RegionKind};
 use um_core::record::Record;
 use um_core::{Advice, Device, Location, Result};
 
 /// A trace that can be played from its start any number of times.
 pub(crate) trait Script {
     fn each_record(&self, visit: &mut dyn FnMut(&Record) -> Result<()>) -> Result<()>;
+
+    /// Where its pages lay, if the inputs have them elsewhere.
+    fn origins(&self) -> Option<Origins> {
+        None
+    }
 }
 
 /// What happens to a range of pages, numbered by their address over the page size.
@@ -38,7 +43,7 @@ pub(crate) enum Effect {
 /// Follows the regions of a script, to pass over the ranges that the engine will refuse.
 pub(crate) struct Effects {
     shift: u32,
-    regions: FxHashMap<RegionId, Span>,
+    regions: FxHashMap<RegionId, (Span, RegionKind)>,
 }
 
 impl Effects {
@@ -54,13 +59,16 @@ impl Effects {
         };
         let effects = match *input {
             Input::Reserve { region, bytes, kind } if bytes <= RegionId::MAX_BYTES => {
-                let span = *self.regions.entry(region).or_insert(region.span(0, bytes));
+                let span = self.regions.entry(region).or_insert((region.span(0, bytes), kind)).0;
                 let blank = !matches!(kind, RegionKind::File | RegionKind::Adopted);
                 vec![(Effect::Reserve { blank }, span)]
             }
             Input::Unreserve(region) => {
-                let ended = self.regions.remove(&region).filter(|span| !span.is_empty());
-                return ended.map(|span| (Effect::End, self.touched(span))).into_iter().collect();
+                let ended = self.regions.remove(&region).filter(|(span, _)| !span.is_empty());
+                return ended
+                    .map(|(span, _)| (Effect::End, self.touched(span)))
+                    .into_iter()
+                    .collect();
             }
             Input::Open { at, ref ranges, .. } => {
                 ranges.iter().map(|&(span, _)| (used(at), span)).collect()
@@ -69,8 +77,11 @@ impl Effects {
                 let byte = Span { start: fault.address, end: fault.address.saturating_add(1) };
                 vec![(used(fault.by), byte)]
             }
-            Input::Allocate(span)
-            | Input::Prefetch(span, Location::Device(_))
+            Input::Allocate(span) => match self.regions.get(&span.region()) {
+                Some((_, RegionKind::AlwaysMapped(_))) => vec![(Effect::Fetch, span)],
+                _ => Vec::new(),
+            },
+            Input::Prefetch(span, Location::Device(_))
             | Input::Advise(span, Advice::Pin(_), true) => vec![(Effect::Fetch, span)],
             Input::Prefetch(span, Location::Host) | Input::Evict(span) => {
                 vec![(Effect::Leave, span)]
@@ -83,7 +94,7 @@ impl Effects {
         };
         let exists = |span: &Span| {
             !span.is_empty()
-                && self.regions.get(&span.region()).is_some_and(|all| span.end <= all.end)
+                && self.regions.get(&span.region()).is_some_and(|(all, _)| span.end <= all.end)
         };
         let pages = |(effect, span): (Effect, Span)| match effect {
             // A page that is partly freed lives on.

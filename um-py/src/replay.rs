@@ -10,7 +10,7 @@ use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyTuple};
-use um::policy::{Page, Policy, Setting};
+use um::policy::{Origin, Page, Policy, Setting};
 use um::{Error, ErrorKind};
 use um_lab::{CostModel, Replay, Trace};
 
@@ -55,6 +55,14 @@ impl Scripted {
     fn tell(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) {
         attempt(&self.failure, |py| self.object.call_method1(py, method, arguments).map(drop));
     }
+
+    /// For optional hooks: an object need not derive from `Policy`, and may keep data under their names.
+    fn tell_if_heeded(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) {
+        attempt(&self.failure, |py| match self.object.bind(py).getattr_opt(method)? {
+            Some(hook) if hook.is_callable() => hook.call1(arguments).map(drop),
+            _ => Ok(()),
+        });
+    }
 }
 
 /// The engine's predicate, lent to Python for the length of one call.
@@ -75,6 +83,18 @@ impl Drop for Loan {
 impl Policy for Scripted {
     fn configure(&mut self, setting: Setting) {
         self.tell("configure", (setting.capacity, setting.depth, setting.seed));
+    }
+
+    fn locate(&mut self, page: Page, origin: Origin) {
+        self.tell_if_heeded("locate", (page.index(), origin.buffer, origin.offset));
+    }
+
+    fn will_write(&mut self, page: Page) {
+        self.tell_if_heeded("will_write", (page.index(),));
+    }
+
+    fn mark_dirty(&mut self, page: Page, dirty: bool) {
+        self.tell_if_heeded("mark_dirty", (page.index(), dirty));
     }
 
     fn hit(&mut self, page: Page) {

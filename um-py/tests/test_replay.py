@@ -81,3 +81,27 @@ def test_bad_traces_and_policies_are_refused():
         um.replay([1, -2])
     with pytest.raises(TypeError, match="class"):
         um.replay(TRACE, Lru())
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_policy_learns_of_origins_writes_and_dirty_pages(tmp_path, depth):
+    heard = []
+    hooks = {
+        hook: lambda _, *given, hook=hook: heard.append((hook, *given))
+        for hook in ("locate", "will_write", "mark_dirty")
+    }
+    (tmp_path / "t.csv").write_text(f"page,op\n7,r\n{1 << 60},w\n7,w\n7,w\n")
+    um.replay(tmp_path / "t.csv", type("Curious", (Lru,), hooks), 8, depth=depth)
+    assert heard == [
+        ("locate", 0, 0, 7),
+        ("locate", 1, 0, 1 << 60),
+        *[("will_write", 1), ("mark_dirty", 1, True)],
+        *[("will_write", 0), ("mark_dirty", 0, True), ("will_write", 0)],
+    ]
+
+
+def test_a_built_in_policy_takes_parameters():
+    usual, other = um.replay(TRACE, ["s3fifo", "S3FIFO:small=0.5"], 10)
+    assert other.policy == "s3fifo:small=0.5" and other.misses != usual.misses
+    with pytest.raises(um.InvalidInputError, match="it takes small, ghost, hits"):
+        um.replay(TRACE, "s3fifo:tiny=0.5", 10)

@@ -41,6 +41,7 @@ impl Engine {
         self.check_conflict(span, Access::Write)?;
         self.content.clear(span);
         self.hints.clear(span);
+        self.end_buffers(span);
         self.declare_dead(span);
         let mut ready_at = 0;
         for page in self.touched(span) {
@@ -246,7 +247,8 @@ impl Engine {
     /// since kernels may be using them.
     pub(super) fn allocate(&mut self, span: Span, supply: &mut dyn Supply) -> Result<u64> {
         let RegionKind::AlwaysMapped(device) = self.check_span(span)? else {
-            return Err(Error::invalid("the range is not always mapped"));
+            self.begin_buffer(span);
+            return Ok(0);
         };
         for part in span.split(self.settings.page_bytes) {
             let page = self.table.touch(part.start >> self.page_shift);

@@ -43,6 +43,7 @@ impl Engine {
             Location::Host if kind == RegionKind::File => Device(0),
             Location::Host => return self.host_fault(page, fault.write, supply),
         };
+        self.pools[device.0].edit(page, |slot| slot.writes = fault.write);
         let requested = self.place_faulted(page, device, fault.window, supply)?;
         let at = self.mapped_at(page, device);
         if fault.window {
@@ -88,7 +89,7 @@ impl Engine {
             self.note_device_use(page);
             let (pool, number) = (&mut self.pools[device.0], self.table[page].number);
             pool.turn = pool.turn.wrapping_add(1);
-            pool.foresee(|ahead| ahead.observe(number, !slot.state.is_resident()));
+            pool.call_prefetcher(|ahead| ahead.observe(number, !slot.state.is_resident()));
         }
 
         if slot.state.is_resident() && !viewed {

@@ -68,10 +68,11 @@ impl Engine {
     pub(super) fn restate(&mut self, page: Page, device: Device) {
         let (old, new) = (self.slot(page, device).state, self.standing(page, device));
         if old.is_resident() && old != new {
-            let pool = &mut self.pools[device.0];
             if new == State::Paged {
-                pool.consult(|policy, _| policy.insert(page));
+                self.introduce(page, device, false);
+                self.pools[device.0].consult(|policy, _| policy.insert(page));
             }
+            let pool = &mut self.pools[device.0];
             pool.edit(page, |slot| slot.state = new);
             if old == State::Paged {
                 pool.consult(|policy, _| policy.remove(page));

@@ -91,7 +91,7 @@ pub enum Input {
     Close(u64),
     /// An access with no lease or view.
     Fault(Fault),
-    /// An always-mapped buffer begins. Other buffers need no input until they are used.
+    /// A buffer begins. If it is always mapped it gets memory; of any other, policies learn the bounds.
     Allocate(Span),
     /// Brings a range to a location.
     Prefetch(Span, Location),

@@ -34,7 +34,7 @@ impl Engine {
         supply: &mut dyn Supply,
     ) -> Result<Option<usize>> {
         let mut claims = self.claims(device, ranges);
-        let fits = self.ration(device, &mut claims);
+        let fits = self.fit_to_budget(device, &mut claims);
         if !fits && !self.settings.in_place {
             return Err(self.too_large_for_device(device));
         }
@@ -79,17 +79,18 @@ impl Engine {
     fn claims(&mut self, device: Device, ranges: &Ranges) -> Claims {
         let mut claims = Claims::new();
         let small_pages = (self.pools[device.0].capacity as u64 / 8).max(1);
-        for &(span, _) in ranges {
+        for &(span, access) in ranges {
             let numbers = self.numbers(span);
             let small = numbers.end - numbers.start <= small_pages;
             let always = matches!(self.check_span(span), Ok(RegionKind::AlwaysMapped(_)));
             for number in numbers {
                 let page = self.table.touch(number);
                 let slot = self.slot(page, device);
+                let writes = access.writes() || slot.listed && slot.writes;
+                self.pools[device.0].edit(page, |slot| (slot.listed, slot.writes) = (true, writes));
                 if slot.listed {
                     continue;
                 }
-                self.pools[device.0].edit(page, |slot| slot.listed = true);
                 self.note_device_use(page);
                 let stays = slot.state != State::Absent
                     && (slot.pins > 0 || always || slot.state == State::Fixed);
@@ -112,7 +113,7 @@ impl Engine {
     /// repeated lease moves nothing. The rest of the frames are spread evenly over the other pages,
     /// so that a kernel keeps the link busy while it also reads device memory. The first page gets
     /// one, because tables tend to be sorted with their most used rows first.
-    fn ration(&self, device: Device, claims: &mut Claims) -> bool {
+    fn fit_to_budget(&self, device: Device, claims: &mut Claims) -> bool {
         let pool = &self.pools[device.0];
         let competes = |claim: &Claim| claim.frame && !claim.stays;
         let mut left = pool.capacity.saturating_sub(pool.held);
@@ -168,7 +169,8 @@ impl Engine {
                 }
             }
             let number = self.table[page].number;
-            self.pools[device.0].foresee(|ahead| ahead.observe(number, !state.is_resident()));
+            self.pools[device.0]
+                .call_prefetcher(|ahead| ahead.observe(number, !state.is_resident()));
         }
         Ok(())
     }

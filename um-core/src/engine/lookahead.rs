@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::placement::Need;
-use super::pool::{State, survive};
+use super::pool::{State, catch_panic};
 use super::{Engine, RegionKind, Supply};
 use crate::Device;
 use crate::policy::Page;
@@ -72,7 +72,7 @@ impl Engine {
         if self.homes == 0 && pool.resident == self.table.len() {
             return;
         }
-        let Some(reach) = pool.foresee(|prefetcher| prefetcher.reach()) else { return };
+        let Some(reach) = pool.call_prefetcher(|prefetcher| prefetcher.reach()) else { return };
         let room = pool.capacity.saturating_sub(pool.held);
         // The page in use is one of the frames in flight.
         let allowance = pool.depth().saturating_sub(1).max(reach).min(room / 2);
@@ -83,7 +83,7 @@ impl Engine {
 
         let (fetch, keep) = Default::default();
         let mut walk = Walk { engine: self, device, allowance, cover, horizon, fetch, keep };
-        let sound = !walk.wants_more() || survive(|| prefetcher.predict(&mut walk)).is_some();
+        let sound = !walk.wants_more() || catch_panic(|| prefetcher.predict(&mut walk)).is_some();
         let Walk { fetch, keep, .. } = walk;
         let pool = &mut self.pools[device.0];
         pool.return_prefetcher(prefetcher, sound);

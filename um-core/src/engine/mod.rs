@@ -14,6 +14,7 @@
 mod access;
 mod commands;
 mod content;
+mod details;
 mod fault;
 mod hints;
 mod input;
@@ -30,10 +31,12 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub use details::Origins;
 pub use input::{Input, Ranges, RegionKind, Settings, Supply, Unlimited};
 
 use self::access::{Opened, Users};
 use self::content::Content;
+use self::details::Buffers;
 use self::hints::Hints;
 use self::outbox::Outbox;
 use self::pool::{Pool, State};
@@ -60,6 +63,7 @@ pub struct Engine {
     regions: FxHashMap<RegionId, Region>,
     /// Regions that hold data in pages which the table has never seen.
     homes: usize,
+    buffers: Buffers,
     table: Table,
     pools: Vec<Pool>,
     content: SpanMap<Content>,
@@ -101,6 +105,7 @@ impl Engine {
             settings,
             regions: FxHashMap::default(),
             homes: 0,
+            buffers: Buffers::default(),
             table: Table::default(),
             pools,
             content: SpanMap::default(),
@@ -136,6 +141,7 @@ impl Engine {
             Input::SetBudget(device, bytes) => self.set_budget(device, bytes, supply),
             Input::Invalidate(span, device) => self.invalidate(span, device),
         };
+        self.report_dirty_pages(input);
         self.pools.iter_mut().for_each(Pool::reconfigure);
         ready_at
     }

@@ -79,7 +79,8 @@ impl Engine {
             pool.edit(page, |slot| slot.prefetched = false);
         }
         if slot.state == State::Paged {
-            pool.consult(|policy, _| policy.hit(page));
+            self.introduce(page, device, true);
+            self.pools[device.0].consult(|policy, _| policy.hit(page));
         }
     }
 
@@ -94,8 +95,11 @@ impl Engine {
     ) -> Result<bool> {
         let state = self.standing(page, device);
         let demand = matches!(need, Need::Lease | Need::Fault);
-        if demand && state == State::Paged {
-            self.pools[device.0].consult(|policy, _| policy.miss(page));
+        if state == State::Paged {
+            self.introduce(page, device, demand);
+            if demand {
+                self.pools[device.0].consult(|policy, _| policy.miss(page));
+            }
         }
         self.prepare(page, device, supply)?;
         let Some(frame) = self.find_frame(page, device, need, supply)? else { return Ok(false) };

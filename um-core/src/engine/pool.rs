@@ -1,7 +1,7 @@
 //! One device's frames: which page has which, who has pinned it, and which page should leave.
 //!
 //! The policy and the prefetcher are user code. They are only called through `consult` and
-//! `foresee`, which survive a panic, and their answers are checked.
+//! `call_prefetcher`, which survive a panic, and their answers are checked.
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -53,6 +53,12 @@ pub(super) struct Slot {
     pub heat: u8,
     /// Set on the pages of the lease being opened, to find those that two ranges share.
     pub listed: bool,
+    /// Whether its latest request writes it.
+    pub writes: bool,
+    /// Whether the policy knows its origin.
+    pub located: bool,
+    /// Whether the policy knows it as dirty, which only a `Paged` page can be.
+    pub dirty: bool,
 }
 
 impl Slot {
@@ -69,6 +75,8 @@ pub(super) struct Pool {
     pub resident: usize,
     /// Resident pages that cannot be evicted.
     pub held: usize,
+    /// Pages that the policy knows as dirty.
+    pub dirty: usize,
     pub staged: BTreeSet<Page>,
     /// Counts pages that got a frame.
     pub loads: u32,
@@ -100,6 +108,7 @@ impl Pool {
             spare: Vec::new(),
             resident: 0,
             held: 0,
+            dirty: 0,
             staged: BTreeSet::new(),
             loads: 0,
             // A new slot's `kept_at` of 0 must not look recent.
@@ -117,7 +126,7 @@ impl Pool {
             hand: 0,
         };
         pool.reconfigure();
-        pool.foresee(|prefetcher| prefetcher.configure(page_bytes));
+        pool.call_prefetcher(|prefetcher| prefetcher.configure(page_bytes));
         pool
     }
 
@@ -144,7 +153,9 @@ impl Pool {
         let slot = grown(&mut self.slots, page);
         let before = *slot;
         change(slot);
+        slot.dirty &= slot.state == State::Paged;
         let after = *slot;
+        self.dirty = self.dirty + usize::from(after.dirty) - usize::from(before.dirty);
         if (before.state, before.pins > 0) != (after.state, after.pins > 0) {
             self.tally(page, before, false);
             self.tally(page, after, true);
@@ -184,23 +195,23 @@ impl Pool {
 
     /// Calls the policy. One that panics is replaced by LRU.
     pub fn consult<R>(&mut self, call: impl FnOnce(&mut dyn Policy, &[Slot]) -> R) -> Option<R> {
-        let answer = survive(|| call(&mut *self.policy, &self.slots));
+        let answer = catch_panic(|| call(&mut *self.policy, &self.slots));
         if answer.is_none() {
             self.errors += 1;
             if let Ok(mut lru) = policy::by_name("lru") {
                 lru.configure(self.setting);
                 let paged = self.slots.iter().zip(0..).filter(|(s, _)| s.state == State::Paged);
                 paged.for_each(|(_, index)| lru.insert(Page::new(index)));
-                bury(std::mem::replace(&mut self.policy, lru));
+                drop_quietly(std::mem::replace(&mut self.policy, lru));
             }
         }
         answer
     }
 
     /// Calls the prefetcher. One that panics is not called again.
-    pub fn foresee<R>(&mut self, call: impl FnOnce(&mut dyn Prefetcher) -> R) -> Option<R> {
+    pub fn call_prefetcher<R>(&mut self, call: impl FnOnce(&mut dyn Prefetcher) -> R) -> Option<R> {
         let mut prefetcher = self.lend_prefetcher()?;
-        let answer = survive(|| call(&mut *prefetcher));
+        let answer = catch_panic(|| call(&mut *prefetcher));
         self.return_prefetcher(prefetcher, answer.is_some());
         answer
     }
@@ -214,7 +225,7 @@ impl Pool {
             self.prefetcher = Some(prefetcher);
         } else {
             self.errors += 1;
-            bury(prefetcher);
+            drop_quietly(prefetcher);
         }
     }
 
@@ -265,11 +276,11 @@ impl Pool {
 }
 
 /// Drops user code that has panicked once and may do so again.
-fn bury<T>(broken: T) {
+fn drop_quietly<T>(broken: T) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(broken))).map_err(std::mem::forget);
 }
 
 /// Calls user code, and gives `None` if it panics. Dropping what it threw runs user code too.
-pub(super) fn survive<R>(call: impl FnOnce() -> R) -> Option<R> {
-    catch_unwind(AssertUnwindSafe(call)).map_err(bury).ok()
+pub(super) fn catch_panic<R>(call: impl FnOnce() -> R) -> Option<R> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(drop_quietly).ok()
 }

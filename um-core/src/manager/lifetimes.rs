@@ -77,6 +77,8 @@ impl Shared {
                 let _ = self.vacate(&mut state, &region, span);
                 return Err(error);
             }
+        } else if kind == RegionKind::Paged {
+            self.apply(&mut state, &Input::Allocate(span))?;
         }
         Ok((region, span))
     }

@@ -6,7 +6,9 @@
 //! move a request and no pruning.
 
 use super::list::{List, Nodes};
+use super::parameters::{Parameters, Share};
 use super::{Page, Policy, Setting};
+use crate::Result;
 
 const LAST_TIME: u32 = u32::MAX >> 2;
 
@@ -43,16 +45,28 @@ impl Stamp {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Lirs {
     nodes: Nodes<Stamp>,
     lir: List,
     hir: List,
+    hir_share: Share,
     lir_size: usize,
     now: u32,
 }
 
+impl Default for Lirs {
+    fn default() -> Self {
+        let (nodes, lir, hir) = Default::default();
+        Self { nodes, lir, hir, hir_share: Share::percent(1), lir_size: 0, now: 0 }
+    }
+}
+
 impl Lirs {
+    pub fn new(parameters: &mut Parameters<'_>) -> Result<Self> {
+        let usual = Self::default();
+        Ok(Self { hir_share: parameters.share("hir", 1.0)?.unwrap_or(usual.hir_share), ..usual })
+    }
+
     /// A request for a page that is on neither list.
     #[inline]
     fn admit(&mut self, page: Page) {
@@ -112,7 +126,7 @@ impl Lirs {
 impl Policy for Lirs {
     fn configure(&mut self, setting: Setting) {
         // Pages in flight are protected. Without room for them, each miss would take a LIR page.
-        let hir_size = (setting.capacity / 100).max(1).saturating_add(setting.depth);
+        let hir_size = self.hir_share.of(setting.capacity).max(1).saturating_add(setting.depth);
         self.lir_size = setting.capacity.saturating_sub(hir_size);
         self.demote_excess();
     }

@@ -5,6 +5,7 @@
 
 mod arc;
 mod auto;
+mod cflru;
 mod clock;
 mod fifo;
 mod lfu;
@@ -13,11 +14,15 @@ mod list;
 mod lru;
 mod marks;
 mod mru;
+mod parameters;
 mod queues;
 mod random;
 mod s3fifo;
 mod sieve;
+mod two_q;
+mod wtinylfu;
 
+use self::parameters::Parameters;
 use crate::{Error, Result};
 
 /// A page, as a policy knows it.
@@ -59,6 +64,25 @@ impl Setting {
     }
 }
 
+/// Where a page's bytes belong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// Equal for the pages of one buffer, and different for buffers that exist at the same time.
+    /// Small buffers that share pages count as one. A trace of ids or addresses is all buffer 0.
+    pub buffer: u64,
+    /// Pages from the start of that buffer. In a trace it is the id, or the address over the page
+    /// size.
+    pub offset: u64,
+}
+
+impl Origin {
+    /// The page that is `offset` pages into `buffer`.
+    pub const fn new(buffer: u64, offset: u64) -> Self {
+        Self { buffer, offset }
+    }
+}
+
 /// Chooses which page leaves a full device. Each device has a policy object of its own.
 ///
 /// [`configure`](Self::configure) comes first. Then a request for a resident page is one
@@ -75,6 +99,17 @@ pub trait Policy: Send {
     /// Gives the setting, at the start and whenever the capacity changes. After a cut the engine
     /// asks for victims until the pages fit.
     fn configure(&mut self, _setting: Setting) {}
+
+    /// Says where a page belongs, before the policy hears anything else of it but
+    /// [`forget`](Self::forget). It comes again if that changes.
+    fn locate(&mut self, _page: Page, _origin: Origin) {}
+
+    /// The request whose [`hit`](Self::hit) or [`miss`](Self::miss) comes next writes the page.
+    fn will_write(&mut self, _page: Page) {}
+
+    /// A resident page became dirty, so that evicting it takes a copy, or clean again. Each page
+    /// counts as clean from its insertion until this call.
+    fn mark_dirty(&mut self, _page: Page, _dirty: bool) {}
 
     /// A resident page was requested.
     fn hit(&mut self, _page: Page) {}
@@ -110,20 +145,23 @@ pub trait Policy: Send {
     fn warm_further(&self, _pages: &[Page]) {}
 }
 
-type Make = fn() -> Box<dyn Policy>;
+type Make = fn(&mut Parameters<'_>) -> Result<Box<dyn Policy>>;
 
 const BUILT_IN: &[(&str, Make)] = &[
-    ("auto", || Box::<auto::Auto>::default()),
-    ("fifo", || Box::<fifo::Fifo>::default()),
-    ("lru", || Box::<lru::Lru>::default()),
-    ("mru", || Box::<mru::Mru>::default()),
-    ("clock", || Box::<clock::Clock>::default()),
-    ("sieve", || Box::<sieve::Sieve>::default()),
-    ("lfu", || Box::<lfu::Lfu>::default()),
-    ("arc", || Box::<arc::Arc>::default()),
-    ("lirs", || Box::<lirs::Lirs>::default()),
-    ("s3fifo", || Box::<s3fifo::S3Fifo>::default()),
-    ("random", || Box::<random::Random>::default()),
+    ("auto", |_| Ok(Box::<auto::Auto>::default())),
+    ("fifo", |_| Ok(Box::<fifo::Fifo>::default())),
+    ("lru", |_| Ok(Box::<lru::Lru>::default())),
+    ("mru", |_| Ok(Box::<mru::Mru>::default())),
+    ("clock", |_| Ok(Box::<clock::Clock>::default())),
+    ("sieve", |_| Ok(Box::<sieve::Sieve>::default())),
+    ("lfu", |_| Ok(Box::<lfu::Lfu>::default())),
+    ("arc", |_| Ok(Box::<arc::Arc>::default())),
+    ("lirs", |given| Ok(Box::new(lirs::Lirs::new(given)?))),
+    ("s3fifo", |given| Ok(Box::new(s3fifo::S3Fifo::new(given)?))),
+    ("random", |_| Ok(Box::<random::Random>::default())),
+    ("2q", |given| Ok(Box::new(two_q::TwoQ::new(given)?))),
+    ("wtinylfu", |given| Ok(Box::new(wtinylfu::WTinyLfu::new(given)?))),
+    ("cflru", |given| Ok(Box::new(cflru::CleanFirstLru::new(given)?))),
 ];
 
 /// The names of the built-in policies that can run live.
@@ -131,13 +169,17 @@ pub fn names() -> impl Iterator<Item = &'static str> {
     BUILT_IN.iter().map(|(name, _)| *name)
 }
 
-/// Makes a built-in policy. Letter case does not matter.
+/// Makes a built-in policy. Letter case does not matter. Parameters may follow the name, each after
+/// a colon: `s3fifo:small=0.2:hits=1`.
 pub fn by_name(name: &str) -> Result<Box<dyn Policy>> {
-    match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim())) {
-        Some((_, make)) => Ok(make()),
-        None => Err(Error::invalid(format!(
-            "unknown policy {name:?}; choose one of {}",
-            names().collect::<Vec<_>>().join(", ")
-        ))),
-    }
+    let mut parts = name.split(':').map(str::trim);
+    let bare = parts.next().unwrap_or_default();
+    let Some((known, make)) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(bare))
+    else {
+        let names = names().collect::<Vec<_>>().join(", ");
+        return Err(Error::invalid(format!("unknown policy {name:?}; choose one of {names}")));
+    };
+    let mut parameters = Parameters::parse(known, parts)?;
+    let policy = make(&mut parameters)?;
+    parameters.finish().map(|()| policy)
 }

@@ -95,6 +95,7 @@ fn victims_under_stress(name: &'static str, capacity: usize, steps: u32, seed: u
                 assert!(device.shrink_to(device.setting.capacity, 0, 0));
             }
             3 | 4 => device.fetch(any, true, rng),
+            14 if device.resident.contains(&any) => device.policy.mark_dirty(any, step % 3 > 0),
             5..14 if !pure => device.fetch(any, false, rng),
             _ => {}
         }
@@ -107,7 +108,15 @@ fn victims_under_stress(name: &'static str, capacity: usize, steps: u32, seed: u
 
 #[test]
 fn victims_are_right_at_every_small_capacity() {
-    for name in policy::names() {
+    let extremes = [
+        "s3fifo:small=0:ghost=0",
+        "s3fifo:small=1:hits=3",
+        "lirs:hir=1",
+        "2q:in=0:out=100",
+        "wtinylfu:window=0:protected=1:sample=0",
+        "cflru:window=1",
+    ];
+    for name in policy::names().chain(extremes) {
         for capacity in 1..=100 {
             let victims = victims_under_stress(name, capacity, 100 + 10 * capacity as u32, 0);
             assert!(victims.len() > capacity, "{name} at {capacity}");

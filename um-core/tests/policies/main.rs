@@ -3,6 +3,7 @@
 mod auto;
 mod classic;
 mod contract;
+mod details;
 mod pipeline;
 mod prefetchers;
 mod spreading;

@@ -2,7 +2,8 @@
 //!
 //! It makes the calls that the engine would make, and a test holds its counts equal to the engine's.
 
-use um_core::policy::{Page, Policy, Setting};
+use um_core::engine::Origins;
+use um_core::policy::{Origin, Page, Policy, Setting};
 use um_core::{Error, ErrorKind, Result};
 
 use super::run::Run;
@@ -31,6 +32,10 @@ impl Bits {
 pub(super) struct Demand {
     policy: Box<dyn Policy>,
     free: u64,
+    /// Where pages lay, if their ids have been replaced.
+    origins: Option<Origins>,
+    /// How many pages have been requested. They are numbered in that order.
+    known: usize,
     resident: Bits,
     dirty: Bits,
     counts: Counts,
@@ -40,7 +45,7 @@ pub(super) struct Demand {
 }
 
 impl Demand {
-    pub fn new(mut policy: Box<dyn Policy>, run: &Run<'_>) -> Self {
+    pub fn new(mut policy: Box<dyn Policy>, run: &Run<'_>, origins: Option<Origins>) -> Self {
         // No trace fills more, and policies may size their tables by it.
         let mut setting = Setting::new(run.capacity.min(MAX_PAGES) as usize);
         setting.seed = run.common.seed;
@@ -48,6 +53,8 @@ impl Demand {
         Self {
             policy,
             free: run.capacity,
+            origins,
+            known: 0,
             resident: Bits::default(),
             dirty: Bits::default(),
             counts: Counts::default(),
@@ -88,6 +95,15 @@ impl Demand {
             let page = request.page();
             let missed = !self.resident.has(page);
             let mut victim = None;
+            if missed && page.index() == self.known {
+                self.known += 1;
+                let id = ids[page.index()];
+                let origin = self.origins.as_ref().map_or(Origin::new(0, id), |of| of(id));
+                self.policy.locate(page, origin);
+            }
+            if request.is_write() {
+                self.policy.will_write(page);
+            }
             if missed {
                 self.counts.misses += 1;
                 self.policy.miss(page);
@@ -102,6 +118,7 @@ impl Demand {
             }
             if request.is_write() && !self.dirty.has(page) {
                 self.dirty.flip(page);
+                self.policy.mark_dirty(page, true);
             }
             if let Some(map) = &mut map {
                 victim.into_iter().for_each(|victim| map.evict(ids[victim.index()]));

@@ -55,6 +55,7 @@ pub(super) fn play(
         };
         Ok((policy, (common.prefetch.make)()?))
     })?;
+    script.origins().into_iter().for_each(|origins| engine.set_origins(origins));
     let pace = if recorded.is_some() { Pace::Ahead } else { Pace::Stalling };
     let mut timeline = Timeline::new(common.cost.clone(), pace, &engine, export);
     let mut effects = Effects::new(common.page_bytes);

@@ -116,7 +116,7 @@ fn stream(reader: Reader, run: &Run<'_>) -> Result<Results> {
     let mut results = Results::default();
     let outcome = run.guard(|| {
         let Kind::Live(make) = &run.policy.kind else { unreachable!("only live policies stream") };
-        let mut demand = Demand::new(make()?, run);
+        let mut demand = Demand::new(make()?, run, None);
         let contents =
             reader.read(run.common.page_bytes, &mut |block, ids| demand.play(block, ids, None))?;
         (results.distinct_pages, results.warnings) = (contents.ids.len() as u64, contents.warnings);

@@ -3,7 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use um_core::backend::{RegionId, Span};
-use um_core::engine::{Input, RegionKind};
+use um_core::engine::{Input, Origins, RegionKind};
+use um_core::policy::Origin;
 use um_core::record::Record;
 use um_core::{Access, Device, Result};
 
@@ -24,6 +25,7 @@ pub(super) struct Requests {
     spool: Spool,
     pub contents: Contents,
     page_bytes: u64,
+    origins: Option<Origins>,
     future: OnceLock<Result<Arc<Future>>>,
 }
 
@@ -32,7 +34,7 @@ impl Requests {
         let mut spool = Spool::default();
         let contents =
             reader.read(page_bytes, &mut |block, _| spool.append(bytemuck::cast_slice(block)))?;
-        Ok(Self { spool, contents, page_bytes, future: OnceLock::new() })
+        Ok(Self { spool, contents, page_bytes, origins: None, future: OnceLock::new() })
     }
 
     pub fn each_block(&self, visit: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
@@ -49,6 +51,8 @@ impl Requests {
         let mut order: Vec<usize> = (0..ids.len()).collect();
         order.sort_unstable_by_key(|at| ids[*at]);
         let mut last: Option<(u64, u64)> = None;
+        // The new number and the id of the first page, and of each page after a shortened gap.
+        let mut anchors: Vec<(u64, u64)> = Vec::new();
         for at in order {
             let place = match last {
                 None => ids[at] % kept,
@@ -57,8 +61,17 @@ impl Requests {
             last = Some((ids[at], place));
             let span =
                 RegionId((place / per_region) as u32).span(place % per_region * self.page_bytes, 0);
-            ids[at] = span.start / self.page_bytes;
+            let number = span.start / self.page_bytes;
+            if anchors.last().is_none_or(|(first, id)| ids[at] - id != number - first) {
+                anchors.push((number, ids[at]));
+            }
+            ids[at] = number;
         }
+        self.origins = Some(Arc::new(move |number| {
+            let after = anchors.partition_point(|(first, _)| *first <= number);
+            let (first, id) = anchors[after.saturating_sub(1)];
+            Origin::new(0, id.wrapping_add(number).wrapping_sub(first))
+        }));
     }
 
     pub fn future(&self) -> Result<Arc<Future>> {
@@ -89,6 +102,10 @@ impl Requests {
 
 /// Every page holds data on the host, and each request is a lease of one whole page.
 impl Script for Requests {
+    fn origins(&self) -> Option<Origins> {
+        self.origins.clone()
+    }
+
     fn each_record(&self, visit: &mut dyn FnMut(&Record) -> Result<()>) -> Result<()> {
         let mut give = |input| visit(&Record { input, refusals: Vec::new() });
         let span = |id: u64| Span { start: id * self.page_bytes, end: (id + 1) * self.page_bytes };

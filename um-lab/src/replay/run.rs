@@ -35,17 +35,26 @@ pub(super) enum Kind {
 
 impl Candidate {
     pub fn built_in(name: &str) -> Result<Self> {
-        let known = policy_names().find(|known| known.eq_ignore_ascii_case(name.trim()));
-        let name = known.ok_or_else(|| {
-            let names = policy_names().collect::<Vec<_>>().join(", ");
-            Error::invalid(format!("unknown policy {name:?}; choose from {names}"))
-        })?;
-        let kind = match name {
+        let tidy = name.trim().to_ascii_lowercase();
+        let kind = match tidy.as_str() {
             "belady" => Kind::Belady,
             "nvidia" => Kind::Nvidia,
-            _ => Kind::Live(Arc::new(move || policy::by_name(name))),
+            _ if policy::names().any(|known| tidy.split(':').next() == Some(known)) => {
+                policy::by_name(&tidy)?;
+                let name = tidy.clone();
+                Kind::Live(Arc::new(move || policy::by_name(&name)))
+            }
+            _ => {
+                let names = policy_names().collect::<Vec<_>>().join(", ");
+                let hint = match name.contains('=') {
+                    true => ". Parameters follow a live policy's name, each after a colon",
+                    false => "",
+                };
+                let message = format!("unknown policy {name:?}; choose from {names}{hint}");
+                return Err(Error::invalid(message));
+            }
         };
-        Ok(Self { name: name.to_owned(), kind })
+        Ok(Self { name: tidy, kind })
     }
 }
 

@@ -113,7 +113,7 @@ fn demand(
     run: &Run<'_>,
     mut map: Option<&mut PageMap>,
 ) -> Result<Counts> {
-    let mut demand = Demand::new(policy, run);
+    let mut demand = Demand::new(policy, run, requests.origins());
     requests.each_block(|block| demand.play(block, &requests.contents.ids, map.as_deref_mut()))?;
     Ok(demand.finish(run))
 }

@@ -22,6 +22,15 @@ class Policy(ABC):
     def configure(self, capacity: int, depth: int, seed: int) -> None:  # noqa: B027
         """Called first, and whenever the capacity changes."""
 
+    def locate(self, page: int, buffer: int, offset: int) -> None:  # noqa: B027
+        """The page lies `offset` pages into `buffer`. In a trace, buffer 0 holds all ids."""
+
+    def will_write(self, page: int) -> None:  # noqa: B027
+        """The request whose `hit` or `miss` comes next writes the page."""
+
+    def mark_dirty(self, page: int, dirty: bool) -> None:  # noqa: B027
+        """A resident page became dirty, or clean again. Each is clean when it is inserted."""
+
     def hit(self, page: int) -> None:  # noqa: B027
         """A resident page was requested."""
 
