@@ -27,6 +27,8 @@ stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
 
 stage_beyond-card() { $um bench --backend cuda --only beyond-card --warm-up 3 ${BEYOND_SIZE:+--size "$BEYOND_SIZE"}; }
 
+stage_irregular() { python3 um-cli/scripts/irregular.py $um; }
+
 stage_numpy() { python3 um-cli/scripts/check_numpy.py $um bundle/words.safetensors --backend cuda; }
 
 # Two runs with their recordings, for `um replay` on another machine.
@@ -42,7 +44,8 @@ stage_sanitizer() {
   local rows=$scratch/rows.npy queries=$scratch/queries.npy workload
   python3 -c "import numpy as n; r = n.random.rand(100000, 131).astype('f4'); n.save('$rows', r); n.save('$queries', r[:9])" || return
   for workload in "sweep --size 64MiB --passes 2 --write" "kmeans --size 64MiB -k 40 --iters 2" \
-    "gather --size 64MiB --rows 10000 --zipf 1" "matmul --n 2048" "knn --data $rows --queries $queries -k 5"; do
+    "gather --size 64MiB --rows 10000 --zipf 1" "matmul --n 2048" "bfs --size 64MiB" \
+    "stencil --size 64MiB" "knn --data $rows --queries $queries -k 5"; do
     echo "$workload"
     # shellcheck disable=SC2086
     compute-sanitizer --error-exitcode 1 $um run $workload --backend cuda --budget 50% --json | grep -v '^{' || return
@@ -68,7 +71,7 @@ stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short;
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor codec conformance torture bench numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor codec conformance torture bench irregular numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do
