@@ -189,6 +189,17 @@ pub unsafe trait Backend: Any + Send + Sync {
         None
     }
 
+    /// Takes away the first device's access to the pages of `span` that no span of `kept` touches,
+    /// stale mappings included. The device is idle. A step gives back the access that it needs.
+    fn revoke_access(&self, _span: Span, _kept: &[Span]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives that access back to the mapped pages that `span` touches.
+    fn restore_access(&self, _span: Span) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes a stream.
     fn create_stream(&self, device: Device) -> Result<Stream>;
 

@@ -30,6 +30,9 @@ impl Engine {
         let Some(&Region { span, kind }) = self.regions.get(&id) else {
             return Err(Error::invalid(format!("there is no region {}", id.0)));
         };
+        if self.heap.is_region(id) {
+            self.end_heap();
+        }
         let ready_at = self.free(span, span)?;
         self.regions.remove(&id);
         self.homes -= usize::from(!kind.has_host_pages());
@@ -76,8 +79,9 @@ impl Engine {
         }
     }
 
-    fn release_host_page(&mut self, page: Page) {
+    pub(super) fn release_host_page(&mut self, page: Page) {
         if std::mem::take(&mut self.table[page].has_host_page) {
+            self.count_host_page(page);
             self.issue(page, Step::ReleaseHost(self.page_span(page)));
         }
     }
@@ -284,7 +288,9 @@ impl Engine {
         let old = std::mem::replace(&mut pool.capacity, capacity);
         pool.reconfigure();
         while self.pools[device.0].resident > capacity
-            && let Some(victim) = self.pools[device.0].victim(true, &[])
+            && let Some(victim) = self
+                .heap_victim(device, None, Need::Command, supply)
+                .or_else(|| self.pools[device.0].victim(true, &[]))
         {
             if let Err(error) = self.evict(victim, device, supply) {
                 self.pools[device.0].capacity = old;

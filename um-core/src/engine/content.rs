@@ -100,6 +100,9 @@ impl Engine {
 
     /// Makes a whole page valid at `to`, apart from the bytes that others are writing.
     pub(super) fn fill(&mut self, page: Page, to: Location) {
+        if self.is_in_heap(page) && !self.holds_data(self.page_span(page)) {
+            return;
+        }
         for (part, ()) in self.parts_without(self.page_bytes(page), |users| users.writing) {
             self.make_valid(page, part, to);
         }

@@ -92,7 +92,7 @@ impl Engine {
     }
 
     /// Unless they `may_be_dirtier`, pages that were clean need no look.
-    fn report_dirty(&mut self, span: Span, may_be_dirtier: bool) {
+    pub(super) fn report_dirty(&mut self, span: Span, may_be_dirtier: bool) {
         for device in self.devices() {
             if !may_be_dirtier && self.pools[device.0].dirty == 0 {
                 continue;

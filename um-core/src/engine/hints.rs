@@ -53,6 +53,9 @@ impl Engine {
 
     /// The state that the page has whenever it is resident.
     pub(super) fn standing(&self, page: Page, device: Device) -> State {
+        if self.is_in_heap(page) {
+            return self.heap.standing(page);
+        }
         let hints = self.hints_of(page);
         let always = matches!(self.region_of(page).kind, RegionKind::AlwaysMapped(_));
         if always || hints.pinned.contains(device.into()) {

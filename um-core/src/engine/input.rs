@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::HeapInput;
 use crate::backend::{Fault, Frame, RegionId, Span};
 use crate::{Access, Advice, Device, Location, Result};
 
@@ -112,6 +113,8 @@ pub enum Input {
     SetBudget(Device, u64),
     /// The device's copy of these file bytes could not be read.
     Invalidate(Span, Device),
+    /// A call on a program's heap.
+    Heap(HeapInput),
 }
 
 /// The machine's answers when the engine needs memory. An error refuses it.

@@ -120,6 +120,7 @@ impl Engine {
             .get(&span.region())
             .is_some_and(|region| !matches!(region.kind, RegionKind::AlwaysMapped(_)))
             && self.holds_data(span)
+            && (device == Device(0) || !self.heap.holds(span.start))
             && page.is_none_or(movable)
             && !self.users.stored(span).any(|(_, users)| users.writing)
     }

@@ -16,6 +16,7 @@ mod commands;
 mod content;
 mod details;
 mod fault;
+mod heap;
 mod hints;
 mod input;
 mod lease;
@@ -32,11 +33,13 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub use details::Origins;
+pub use heap::HeapInput;
 pub use input::{Input, Ranges, RegionKind, Settings, Supply, Unlimited};
 
 use self::access::{Opened, Users};
 use self::content::Content;
 use self::details::Buffers;
+use self::heap::Heap;
 use self::hints::Hints;
 use self::outbox::Outbox;
 use self::pool::{Pool, State};
@@ -72,6 +75,7 @@ pub struct Engine {
     opened: FxHashMap<u64, Opened>,
     /// The pages of the last few faults, which one instruction may need all at once.
     last_faults: SmallVec<[Page; fault::SPARED]>,
+    heap: Heap,
     next_frame: u32,
     outbox: Outbox,
     events: Vec<Event>,
@@ -113,6 +117,7 @@ impl Engine {
             users: SpanMap::default(),
             opened: FxHashMap::default(),
             last_faults: SmallVec::new(),
+            heap: Heap::default(),
             next_frame: 0,
             outbox: Outbox::default(),
             events: Vec::new(),
@@ -140,6 +145,7 @@ impl Engine {
             Input::Advise(span, advice, set) => self.advise(span, advice, set, supply),
             Input::SetBudget(device, bytes) => self.set_budget(device, bytes, supply),
             Input::Invalidate(span, device) => self.invalidate(span, device),
+            Input::Heap(ref input) => self.apply_to_heap(input, supply),
         };
         self.report_dirty_pages(input);
         self.pools.iter_mut().for_each(Pool::reconfigure);
@@ -185,7 +191,7 @@ impl Engine {
                 State::Absent if self.holds_data(part) => Residence::Elsewhere,
                 State::Absent => Residence::Untouched,
                 State::InPlace | State::Staged => Residence::InPlace,
-                State::Paged | State::Preferred | State::Fixed => Residence::Resident,
+                _ => Residence::Resident,
             }
         };
         Ok(span.split(self.settings.page_bytes).map(residence).collect())
@@ -221,10 +227,14 @@ impl Engine {
         (0..self.pools.len()).map(Device)
     }
 
-    /// The kind of the region that holds all of `span`.
+    /// The kind of the region that holds all of `span`. The heap's takes only inputs of its own.
     fn check_span(&self, span: Span) -> Result<RegionKind> {
         match self.regions.get(&span.region()) {
-            Some(region) if span.start <= span.end && span.end <= region.span.end => {
+            Some(region)
+                if span.start <= span.end
+                    && span.end <= region.span.end
+                    && !self.heap.is_region(span.region()) =>
+            {
                 Ok(region.kind)
             }
             _ => Err(Error::new(

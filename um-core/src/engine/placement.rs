@@ -54,8 +54,12 @@ impl Engine {
 
     pub(super) fn commit(&mut self, page: Page, supply: &mut dyn Supply) -> Result<()> {
         if !self.table[page].has_host_page && self.region_of(page).kind.has_host_pages() {
+            if self.is_in_heap(page) {
+                self.make_host_room()?;
+            }
             supply.host_page(self.page_span(page))?;
             self.table[page].has_host_page = true;
+            self.count_host_page(page);
         }
         Ok(())
     }
@@ -122,6 +126,7 @@ impl Engine {
                 |policy, _| if demand { policy.insert(page) } else { policy.prefetched(page) },
             );
         }
+        self.note_heap_move(page);
         let kind = if demand { EventKind::Fault } else { EventKind::Prefetch };
         self.note(kind, device, self.page_span(page));
         Ok(true)
@@ -151,6 +156,11 @@ impl Engine {
                 }
                 Err(error) => return Err(error),
             }
+        }
+        if self.pools[device.0].spare.is_empty()
+            && let Some(victim) = self.heap_victim(device, Some(page), need, supply)
+        {
+            self.evict(victim, device, supply)?;
         }
         if self.pools[device.0].spare.is_empty() {
             let spared = if need == Need::Lease { &[][..] } else { &self.last_faults };
@@ -268,6 +278,7 @@ impl Engine {
         if slot.state == State::Paged {
             pool.consult(|policy, _| policy.remove(page));
         }
+        self.note_heap_move(page);
         match backing {
             Backing::Frame(frame) => Some(frame),
             Backing::Host => None,

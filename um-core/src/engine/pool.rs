@@ -22,6 +22,8 @@ pub(super) enum State {
     Staged,
     /// It has a frame, and the policy knows of it.
     Paged,
+    /// It has a frame, and the heap's plan says when it leaves.
+    Planned,
     /// It has a frame, which it loses only when no `Paged` page can go.
     Preferred,
     /// It has a frame and keeps it: pinned by advice, or always mapped.
@@ -31,7 +33,7 @@ pub(super) enum State {
 impl State {
     /// Whether the page has a frame that counts against the budget.
     pub fn is_resident(self) -> bool {
-        matches!(self, Self::Paged | Self::Preferred | Self::Fixed)
+        matches!(self, Self::Paged | Self::Planned | Self::Preferred | Self::Fixed)
     }
 }
 

@@ -5,6 +5,7 @@
 
 use smallvec::SmallVec;
 
+use super::page_hazards::PageHazards;
 use crate::backend::{Fence, Span};
 use crate::span_map::SpanMap;
 
@@ -25,6 +26,8 @@ pub(super) struct Hazards {
     uses: SpanMap<Uses>,
     /// The number of runs after passed fences were last dropped.
     swept_len: usize,
+    /// A program's heap has a table of its own.
+    pub heap: Option<PageHazards>,
 }
 
 impl Hazards {
@@ -46,8 +49,16 @@ impl Hazards {
     /// Every fence on `span`.
     pub fn all(&self, span: Span) -> Fences {
         let mut fences = Fences::new();
-        self.collect(span, true, None, &mut fences);
+        match self.heap.as_ref().filter(|pages| pages.heap.region() == span.region()) {
+            Some(pages) => pages.collect(span, &mut fences),
+            None => self.collect(span, true, None, &mut fences),
+        }
         fences
+    }
+
+    /// The heap's table, if `span` is in the heap.
+    pub fn of_heap(&mut self, span: Span) -> Option<&mut PageHazards> {
+        self.heap.as_mut().filter(|pages| pages.heap.region() == span.region())
     }
 
     /// Records the end of a lease. Calls must come in the order that their fences were made.
@@ -70,6 +81,9 @@ impl Hazards {
 
     /// Records a step that came after `implied`. Readers that ended while it started remain.
     pub fn stepped(&mut self, span: Span, fence: &Fence, implied: &[Fence]) {
+        if let Some(pages) = self.of_heap(span) {
+            return pages.stepped(span, fence, implied);
+        }
         self.uses.update(span, |uses| {
             uses.writer = Some(fence.clone());
             uses.readers.retain(|reader| !implied.contains(reader));
@@ -79,6 +93,7 @@ impl Hazards {
 
     pub fn clear(&mut self, span: Span) {
         self.uses.clear(span);
+        self.heap.take_if(|pages| pages.heap == span);
     }
 
     fn sweep_if_grown(&mut self) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::backend::Span;
 
 #[derive(Default)]
-pub(super) struct Heap {
+pub(crate) struct Heap {
     /// The end of each free stretch, by its start.
     by_start: BTreeMap<u64, u64>,
     /// The length and start of each.

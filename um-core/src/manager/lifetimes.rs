@@ -95,7 +95,7 @@ impl Shared {
         Ok(region)
     }
 
-    fn reserve(
+    pub(super) fn reserve(
         &self,
         state: &mut Locked<'_>,
         bytes: u64,
@@ -175,7 +175,7 @@ impl Shared {
     }
 
     /// Returns to the back end a region that the engine has given up.
-    fn release(&self, state: &mut Locked<'_>, region: &Arc<Region>) -> Result<()> {
+    pub(super) fn release(&self, state: &mut Locked<'_>, region: &Arc<Region>) -> Result<()> {
         let id = region.span.region();
         let whole = id.span(0, region.span.len().next_multiple_of(self.page_bytes()));
         let idle = self.drain(state).and_then(|()| {

@@ -7,8 +7,10 @@ mod hazards;
 mod health;
 mod heap;
 mod host_pages;
+mod launches;
 mod lifetimes;
 mod mover;
+mod page_hazards;
 mod recording;
 mod reentry;
 mod shared;
@@ -25,6 +27,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::allocator::{ALIGNMENT, Region};
 pub use self::config::{Choice, Config};
+pub(crate) use self::heap::Heap as FreeList;
 pub(crate) use self::reentry::hand_off;
 pub(crate) use self::shared::Shared;
 
@@ -93,6 +96,7 @@ impl Manager {
                 leftovers: Vec::new(),
                 exposed: false,
                 concealed_at: 0,
+                heap_settled_at: 0,
                 users_of_erased: Vec::new(),
             }),
             mover: Mover::new(backend.clone(), memory.clone(), health.clone(), page_bytes),

@@ -145,6 +145,7 @@ impl Mover {
 
     fn run_next(&self, queue: &mut MutexGuard<'_, Queue>) -> Result<()> {
         let Some(step) = queue.steps.pop_front() else { return Ok(()) };
+        queue.hand_frames_to_heap(&step, self.page_bytes);
         let after = queue.fences_before(&step);
         // Gathered now: by the time an unmapping has run, its bytes may have other users.
         let per_frame: Vec<(u32, Fences)> = match &step {
@@ -216,6 +217,19 @@ impl Mover {
 }
 
 impl Queue {
+    /// A heap's page is often used with no copy or zeroing first, so it takes over its frame's last
+    /// users. The copy streams are then not held back for a page that they do not fill.
+    fn hand_frames_to_heap(&mut self, step: &Step, page_bytes: u64) {
+        if let Step::Map { span, ref backing, .. } = *step
+            && let Some(pages) = self.hazards.of_heap(span)
+        {
+            for (id, page) in frame_ids(backing).zip(span.split(page_bytes)) {
+                let last_users = id.and_then(|id| self.frames.remove(&id));
+                pages.inherit(page, &last_users.unwrap_or_default());
+            }
+        }
+    }
+
     fn fences_before(&self, step: &Step) -> Fences {
         let last_users = |id| self.frames.get(&id).into_iter().flatten().cloned();
         match step {

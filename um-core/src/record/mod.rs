@@ -1,6 +1,6 @@
 //! Recordings: the settings and every input of an engine, so that a run can be replayed.
 //!
-//! # Format, version 1
+//! # Format, version 2
 //!
 //! Numbers are unsigned LEB128. A *span* is its start, as the zigzag-coded difference from the
 //! previous span's start, then its length. A *location* is 0 for the host, or 1 + the device. A
@@ -28,6 +28,13 @@
 //! | 12 | set budget | device, bytes |
 //! | 13 | invalidate | span, device |
 //! | 14 | refusal, for the next record | which of its requests for memory, from 0; cause (0 device memory, 1 host memory, 2 other) |
+//! | 32 | heap begins | region, host limit, 1 if planned or 0 |
+//! | 33, 34, 35 | heap allocate, free, pin | span |
+//! | 36 | launch | key as 8 little-endian bytes, count, then a span and an access for each |
+//! | 37 | launch ends | |
+//! | 38 | kernel time | which of the launches that ended, from 0; nanoseconds |
+//!
+//! Version 1 is the same, without the tags from 32 on.
 //!
 //! A ticket difference is from the ticket of the previous open or close. A file without the end
 //! record was cut short, and its whole records still replay.
@@ -45,7 +52,7 @@ use crate::{Error, ErrorKind, Result};
 /// The first bytes of every recording.
 pub const MAGIC: &[u8; 8] = b"\x89UMTRACE";
 /// The format version that is written. Every earlier one is still read.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
 mod tag {
     pub const END: u64 = 0;
@@ -63,6 +70,13 @@ mod tag {
     pub const SET_BUDGET: u64 = 12;
     pub const INVALIDATE: u64 = 13;
     pub const REFUSAL: u64 = 14;
+    pub const HEAP_BEGIN: u64 = 32;
+    pub const HEAP_ALLOCATE: u64 = 33;
+    pub const HEAP_FREE: u64 = 34;
+    pub const HEAP_PIN: u64 = 35;
+    pub const LAUNCH: u64 = 36;
+    pub const LAUNCH_END: u64 = 37;
+    pub const KERNEL_TIME: u64 = 38;
 }
 
 /// What a recording says of its run.

@@ -4,7 +4,7 @@ use std::io::{self, BufRead};
 
 use super::{Header, MAGIC, Record, Refusal, VERSION, tag};
 use crate::backend::{Fault, MAX_DEVICES, RegionId, Span};
-use crate::engine::{Input, Ranges, RegionKind, Settings};
+use crate::engine::{HeapInput, Input, RegionKind, Settings};
 use crate::{Access, Advice, Device, Error, ErrorKind, Location, Result};
 
 const MAX_NAME_BYTES: u64 = 1024;
@@ -141,12 +141,7 @@ impl<R: BufRead> Decoder<R> {
             tag::UNRESERVE => Input::Unreserve(self.region()?),
             tag::OPEN => {
                 let (ticket, at) = (self.ticket()?, self.location()?);
-                let mut ranges = Ranges::new();
-                for _ in 0..self.number()? {
-                    let accesses = [Access::Read, Access::Write, Access::Overwrite];
-                    ranges.push((self.span()?, self.one_of(&accesses, "access")?));
-                }
-                Input::Open { ticket, at, ranges }
+                Input::Open { ticket, at, ranges: self.ranges()? }
             }
             tag::CLOSE => Input::Close(self.ticket()?),
             tag::FAULT => {
@@ -172,8 +167,38 @@ impl<R: BufRead> Decoder<R> {
             }
             tag::SET_BUDGET => Input::SetBudget(Device(self.number()? as usize), self.number()?),
             tag::INVALIDATE => Input::Invalidate(self.span()?, Device(self.number()? as usize)),
+            _ => Input::Heap(self.heap_input(tag)?),
+        })
+    }
+
+    fn heap_input(&mut self, tag: u64) -> Decoded<HeapInput> {
+        Ok(match tag {
+            tag::HEAP_BEGIN => HeapInput::Begin {
+                region: self.region()?,
+                host_limit: self.number()?,
+                planned: self.one_of(&[false, true], "heap")?,
+            },
+            tag::HEAP_ALLOCATE => HeapInput::Allocate(self.span()?),
+            tag::HEAP_FREE => HeapInput::Free(self.span()?),
+            tag::HEAP_PIN => HeapInput::Pin(self.span()?),
+            tag::LAUNCH => {
+                let mut key = [0; 8];
+                for byte in &mut key {
+                    *byte = self.byte()?;
+                }
+                HeapInput::Launch { key: u64::from_le_bytes(key), uses: self.ranges()? }
+            }
+            tag::LAUNCH_END => HeapInput::End,
+            tag::KERNEL_TIME => {
+                HeapInput::KernelTime { launch: self.number()?, nanoseconds: self.number()? }
+            }
             _ => return Err(self.damaged("record")),
         })
+    }
+
+    fn ranges<List: FromIterator<(Span, Access)>>(&mut self) -> Decoded<List> {
+        let accesses = [Access::Read, Access::Write, Access::Overwrite];
+        (0..self.number()?).map(|_| Ok((self.span()?, self.one_of(&accesses, "access")?))).collect()
     }
 
     fn damaged(&self, what: &str) -> Stop {

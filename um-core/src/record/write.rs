@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::{Header, MAGIC, Refusal, VERSION, tag};
 use crate::backend::Span;
-use crate::engine::{Input, RegionKind};
+use crate::engine::{HeapInput, Input, RegionKind};
 use crate::{Access, Advice, ErrorKind, Location};
 
 /// Records are passed on in blocks of about this size, which is also the most that a crash loses.
@@ -81,15 +81,8 @@ impl<W: Write> Writer<W> {
             Input::Unreserve(region) => self.numbers(&[tag::UNRESERVE, region.0.into()]),
             Input::Open { ticket, at, ref ranges } => {
                 let ticket = difference(&mut self.last_ticket, ticket);
-                self.numbers(&[tag::OPEN, ticket, location(at), ranges.len() as u64]);
-                for &(span, access) in ranges {
-                    self.span(span);
-                    self.numbers(&[match access {
-                        Access::Read => 0,
-                        Access::Write => 1,
-                        Access::Overwrite => 2,
-                    }]);
-                }
+                self.numbers(&[tag::OPEN, ticket, location(at)]);
+                self.ranges(ranges);
             }
             Input::Close(ticket) => {
                 let ticket = difference(&mut self.last_ticket, ticket);
@@ -123,6 +116,39 @@ impl<W: Write> Writer<W> {
             Input::Invalidate(span, device) => {
                 self.spanned(tag::INVALIDATE, span, &[device.0 as u64]);
             }
+            Input::Heap(ref input) => self.heap_input(input),
+        }
+    }
+
+    fn heap_input(&mut self, input: &HeapInput) {
+        match *input {
+            HeapInput::Begin { region, host_limit, planned } => {
+                self.numbers(&[tag::HEAP_BEGIN, region.0.into(), host_limit, planned.into()]);
+            }
+            HeapInput::Allocate(span) => self.spanned(tag::HEAP_ALLOCATE, span, &[]),
+            HeapInput::Free(span) => self.spanned(tag::HEAP_FREE, span, &[]),
+            HeapInput::Pin(span) => self.spanned(tag::HEAP_PIN, span, &[]),
+            HeapInput::Launch { key, ref uses } => {
+                self.numbers(&[tag::LAUNCH]);
+                self.block.extend(key.to_le_bytes());
+                self.ranges(uses);
+            }
+            HeapInput::End => self.numbers(&[tag::LAUNCH_END]),
+            HeapInput::KernelTime { launch, nanoseconds } => {
+                self.numbers(&[tag::KERNEL_TIME, launch, nanoseconds]);
+            }
+        }
+    }
+
+    fn ranges(&mut self, ranges: &[(Span, Access)]) {
+        self.numbers(&[ranges.len() as u64]);
+        for &(span, access) in ranges {
+            self.span(span);
+            self.numbers(&[match access {
+                Access::Read => 0,
+                Access::Write => 1,
+                Access::Overwrite => 2,
+            }]);
         }
     }
 

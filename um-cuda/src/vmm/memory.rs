@@ -115,4 +115,11 @@ impl Rights {
         // SAFETY: the pointer and the count are those of a live vector.
         unsafe { cu!(cuMemSetAccess(address, bytes as usize, self.0.as_ptr(), self.0.len())) }
     }
+
+    /// Takes them away from addresses that are all mapped.
+    pub fn revoke(&self, address: u64, bytes: u64) -> Result<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
+        let none = self.0.iter().map(|right| sys::CUmemAccessDesc { flags, ..*right });
+        Self(none.collect()).grant(address, bytes)
+    }
 }

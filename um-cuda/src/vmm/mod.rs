@@ -280,6 +280,17 @@ unsafe impl Backend for CudaBackend {
         self.only_queues(step).unwrap_or(false)
     }
 
+    fn revoke_access(&self, span: Span, kept: &[Span]) -> Result<()> {
+        let (_current, region) = (self.enter()?, self.region(span)?);
+        let kept: Vec<_> = kept.iter().map(|span| region.addresses(Device(0), *span)).collect();
+        self.links[0].windows.lock().revoke(region.addresses(Device(0), span), &kept)
+    }
+
+    fn restore_access(&self, span: Span) -> Result<()> {
+        let (_current, region) = (self.enter()?, self.region(span)?);
+        self.links[0].windows.lock().grant(region.addresses(Device(0), span))
+    }
+
     fn create_stream(&self, device: Device) -> Result<Stream> {
         UserStream::create(&self.gpus, device)
     }

@@ -1,9 +1,10 @@
 //! Carrying out the engine's steps. Nothing here waits for the device on the usual path: work is
 //! queued on a device's inward or outward streams, behind the fences that it must follow.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use um_core::backend::{Backing, Fence, Frame, Span, Step};
+use um_core::backend::{Backend, Backing, Fence, Frame, Span, Step};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
 use super::{CudaBackend, HostSide, Region};
@@ -14,6 +15,10 @@ use crate::profile::Profiled;
 impl Region {
     pub(super) fn window(&self, device: Device, span: Span) -> u64 {
         self.windows[device.0].base + span.offset()
+    }
+
+    pub(super) fn addresses(&self, device: Device, span: Span) -> Range<u64> {
+        self.window(device, span)..self.window(device, span) + span.len()
     }
 }
 
@@ -37,6 +42,10 @@ impl CudaBackend {
             }
             Step::Copy { span, from, to } => {
                 let _range = Profiled::new(format_args!("um copy to {to}"));
+                // A page is filled right after its mapping, but may be saved long after an isolation.
+                if from == Device(0).into() {
+                    self.restore_access(span)?;
+                }
                 let fence = self.copy(span, from, to, after)?;
                 if let Location::Device(device) = to {
                     // Only now: a copy that is tried again must follow what its first try queued.

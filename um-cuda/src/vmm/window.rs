@@ -58,15 +58,33 @@ impl Windows {
                 .insert(address, Mapping { memory, granted: false, last_users: Vec::new() });
             self.by_memory.entry(memory).or_default().insert(address);
         }
+        self.grant(first..first + memories.len() as u64 * self.page_bytes)
+    }
 
-        // One call grants a whole run of new mappings.
-        let end = first + memories.len() as u64 * self.page_bytes;
-        let mut pages: Vec<_> = self.mappings.range_mut(first..end).collect();
-        for run in
-            pages.chunk_by_mut(|a, b| a.1.granted == b.1.granted).filter(|run| !run[0].1.granted)
-        {
+    /// Gives access to the mappings that these addresses touch. One call grants a whole run.
+    pub fn grant(&mut self, addresses: Range<u64>) -> Result<()> {
+        let first = addresses.start - addresses.start % self.page_bytes;
+        let pages = self.mappings.range_mut(first..addresses.end);
+        let mut pages: Vec<_> = pages.filter(|(_, mapping)| !mapping.granted).collect();
+        for run in pages.chunk_by_mut(|a, b| a.0 + self.page_bytes == *b.0) {
             self.rights.grant(*run[0].0, run.len() as u64 * self.page_bytes)?;
             run.iter_mut().for_each(|(_, mapping)| mapping.granted = true);
+        }
+        Ok(())
+    }
+
+    /// Takes access away from the mappings at these addresses that no range of `kept` touches.
+    pub fn revoke(&mut self, addresses: Range<u64>, kept: &[Range<u64>]) -> Result<()> {
+        let is_kept = |page: u64| {
+            kept.iter().any(|range| range.start.max(page) < range.end.min(page + self.page_bytes))
+        };
+        let pages = self.mappings.range_mut(addresses);
+        let mut pages: Vec<_> =
+            pages.filter(|(address, mapping)| mapping.granted && !is_kept(**address)).collect();
+        for run in pages.chunk_by_mut(|a, b| a.0 + self.page_bytes == *b.0) {
+            // First, since a call that fails may have taken some of it.
+            run.iter_mut().for_each(|(_, mapping)| mapping.granted = false);
+            self.rights.revoke(*run[0].0, run.len() as u64 * self.page_bytes)?;
         }
         Ok(())
     }

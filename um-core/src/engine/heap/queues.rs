@@ -1,0 +1,67 @@
+//! The pages that are waiting: for a frame, or to give theirs up.
+
+use std::collections::BTreeSet;
+
+use crate::engine::table::grown;
+use crate::policy::Page;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Queue {
+    /// Pages with no frame, by the launch that will need them.
+    Wanted,
+    /// Frames with no data, by the launch that will need them.
+    Empty,
+    /// Frames whose data is on its way to the host, in the order that it gets there.
+    Saved,
+}
+
+/// A page is in one queue at most.
+#[derive(Default)]
+pub(super) struct Queues {
+    queues: [BTreeSet<(u64, Page)>; 3],
+    places: Vec<Option<(Queue, u64)>>,
+    saves: u64,
+    /// The page that last had each frame.
+    pub holders: rustc_hash::FxHashMap<u32, Page>,
+    /// How many frames to keep ready for needs that are not foreseen.
+    pub cushion: usize,
+}
+
+impl Queues {
+    pub fn of(&self, page: Page) -> Option<Queue> {
+        Some(self.places.get(page.index()).copied()??.0)
+    }
+
+    pub fn insert(&mut self, queue: Queue, key: u64, page: Page) {
+        self.remove(page);
+        self.queues[queue as usize].insert((key, page));
+        *grown(&mut self.places, page) = Some((queue, key));
+    }
+
+    pub fn push_saved(&mut self, page: Page) {
+        self.saves += 1;
+        self.insert(Queue::Saved, self.saves, page);
+    }
+
+    pub fn remove(&mut self, page: Page) {
+        if let Some((queue, key)) = self.places.get_mut(page.index()).and_then(Option::take) {
+            self.queues[queue as usize].remove(&(key, page));
+        }
+    }
+
+    /// A page that has a block again is about to be used.
+    pub fn note_tenant(&mut self, page: Page) {
+        if self.of(page) == Some(Queue::Empty) {
+            self.remove(page);
+        }
+    }
+
+    pub fn iter(&self, queue: Queue) -> impl DoubleEndedIterator<Item = (u64, Page)> {
+        self.queues[queue as usize].iter().copied()
+    }
+
+    /// How many frames can be taken with no further write-back.
+    pub fn supply(&self) -> usize {
+        self.queues[Queue::Empty as usize].len() + self.queues[Queue::Saved as usize].len()
+    }
+}
