@@ -4,7 +4,7 @@ use std::fs::read_to_string;
 use std::path::Path;
 
 /// The memory that is free or reclaimable, within the limit of every cgroup above this process.
-pub(crate) fn available() -> u64 {
+pub fn available() -> u64 {
     available_under(Path::new("/"))
 }
 

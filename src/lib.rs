@@ -32,6 +32,9 @@ pub use bytemuck::{Pod, Zeroable};
 pub use choice::Backend;
 pub use dataset::{Dataset, Element};
 pub use global::{StaticBuffer, global, set_global};
+// For the Python bindings.
+#[doc(hidden)]
+pub use host::available as host_room;
 // For the C and Python bindings. No public signature has it.
 #[doc(hidden)]
 pub use um_core::Access;

@@ -65,6 +65,12 @@ fn format_size(bytes: u64) -> String {
     um::format_size(bytes)
 }
 
+/// How much more host memory the process can take.
+#[pyfunction]
+fn host_room() -> u64 {
+    um::host_room()
+}
+
 #[pyfunction]
 fn policies() -> Vec<&'static str> {
     um::policy::names().collect()
@@ -101,7 +107,7 @@ mod _core {
     #[pymodule_export]
     use super::{
         buffer::{Buffer, View},
-        dataset, format_size,
+        dataset, format_size, host_room,
         lease::Lease,
         manager::Manager,
         parse_size, policies, prefetchers,

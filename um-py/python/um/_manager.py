@@ -1,5 +1,7 @@
 """The manager."""
 
+import functools
+import warnings
 import weakref
 from collections.abc import Sequence
 from os import PathLike
@@ -19,6 +21,16 @@ from ._view import host_array
 Path = str | PathLike[str]
 
 _DATASET_TYPES = {"u8": "u1", "f16": "f2", "bf16": "bfloat16", "f32": "f4", "f64": "f8"}
+
+
+@functools.cache
+def _warn_once(why: str) -> None:
+    warnings.warn(
+        f"um is running on its simulator, on the CPU: {why}. "
+        'Set UM_BACKEND=sim or backend="sim" if that is what you want.',
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 class Tenant(Protocol):
@@ -71,6 +83,8 @@ class Manager:
             "record": record,
         }
         self._core = _core.Manager(settings)
+        if self._core.fallback:
+            _warn_once(self._core.fallback)
         self._backend, self._policy, self._prefetch, self._page_size = self._core.settings()
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
 

@@ -2,6 +2,15 @@
 
 from ._allocator import allocator, mem_pool
 from ._files import empty_weights
-from ._offload import manager_of, offload, restore
+from ._load import from_pretrained, offload
+from ._offload import manager_of, restore
 
-__all__ = ["allocator", "empty_weights", "manager_of", "mem_pool", "offload", "restore"]
+__all__ = [
+    "allocator",
+    "empty_weights",
+    "from_pretrained",
+    "manager_of",
+    "mem_pool",
+    "offload",
+    "restore",
+]

@@ -9,10 +9,7 @@ import torch
 from .. import _hooks
 from .._manager import Manager
 from .._numbers import Size
-
-
-def current_ordinal() -> int:
-    return torch.cuda.current_device() if torch.cuda.is_available() else 0
+from ._site import current_ordinal
 
 
 @functools.cache

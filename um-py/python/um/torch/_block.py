@@ -1,18 +1,20 @@
 """Blocks: the managed bytes behind one weight, or behind several that overlap."""
 
-import mmap
+import tempfile
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from .. import _core
-from .._errors import UnsupportedError
 from .._layout import Layout
 from .._lease import dlpack_device
-from .._manager import Manager
 from .._view import host_array
+from ._site import HostSite, Site
+
+# A copy goes to a temporary file if it would leave less of the host's memory than this.
+_SPARE_HOST_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -44,51 +46,28 @@ class Geometry:
         return empty.set_(storage, offset, self.shape, self.strides)
 
 
-class Site:
-    """One device of a manager, as PyTorch sees it. The simulator's devices are the CPU."""
-
-    def __init__(self, manager: Manager, ordinal: int | None) -> None:
-        self.manager = manager
-        self.index = manager._index(ordinal)
-        self._ordinal = manager.devices[self.index]
-        self._on_gpu = manager.backend != "sim"
-        self.device = torch.device("cuda", self._ordinal) if self._on_gpu else torch.device("cpu")
-        if self._on_gpu:
-            torch.cuda.init()
-
-    def lease(self, part: _core.Buffer, mode: str) -> _core.Lease:
-        """Leases for the current stream. PyTorch never destroys the streams that it makes."""
-        if not self._on_gpu:
-            return part.lease(mode, self.index, 0, True)
-        if torch._C._cuda_isCurrentStreamCapturing():
-            raise UnsupportedError(
-                "a CUDA graph cannot capture a paged weight, since its replays would take no lease"
-            )
-        return part.lease(mode, self.index, torch._C._cuda_getCurrentRawStream(self._ordinal), True)
-
-    def storage(self, lease: _core.Lease, nbytes: int, *, holds: bool) -> torch.UntypedStorage:
-        """The leased bytes. Unless it `holds` the lease, it is usable only under some lease."""
-        layout = Layout.of(nbytes, "uint8").dlpack(
-            dlpack_device(self.manager.backend, self._ordinal)
-        )
-        return torch.from_dlpack(lease.dlpack(layout, False, holds)).untyped_storage()
-
-
 class Block:
     """Managed bytes. While the storage that `hold` gave lives, they stay on the device."""
 
     def __init__(
-        self, site: Site, buffer: _core.Buffer, small: bool, file: tuple[Path, int] | None = None
+        self, site: Site, whole: _core.Buffer, start: int, nbytes: int, *, small: bool = False
     ) -> None:
+        """`whole` starts on a page."""
         self.site = site
-        self.buffer = buffer
+        # Where operations on its paged tensors run.
+        self.place: Site | HostSite = site
+        self.whole, self.start = whole, start
+        self.buffer = whole.part(start, start + nbytes)
         self.small = small
-        self.file = file
         # Views are worked out on this, with no lease.
-        self.twin = torch.UntypedStorage(buffer.nbytes, device="meta")
+        self.twin = torch.UntypedStorage(nbytes, device="meta")
         self.last_copy: weakref.ref[torch.UntypedStorage] | None = None
         self._held: weakref.ref[torch.UntypedStorage] | None = None
-        self._opened_as = _stamp(file[0]) if file else None
+
+    def pages(self) -> list[tuple[_core.Buffer, int]]:
+        page = self.site.manager.page_size
+        last = (self.start + self.buffer.nbytes - 1) // page
+        return [(self.whole, number) for number in range(self.start // page, last + 1)]
 
     def held(self) -> torch.UntypedStorage | None:
         return self._held() if self._held else None
@@ -98,74 +77,83 @@ class Block:
 
         The caller synchronizes the manager before other streams use them.
         """
-        index = self.site.index
+        site = self.site
         # The advice gets every page a frame, and the lease then keeps them.
-        self.buffer.advise("pin", index, True)
+        self.buffer.advise("pin", site.index, True)
         try:
-            lease = self.site.lease(self.buffer, "read" if self.file else "write")
+            lease = site.lease(self.buffer, "read" if self.buffer.read_only else "write")
         finally:
-            self.buffer.advise("pin", index, False)
+            self.buffer.advise("pin", site.index, False)
         lease.outlast_device()
-        storage = self.site.storage(lease, self.buffer.nbytes, holds=True)
+        layout = _bytes_of(self.buffer).dlpack(dlpack_device(site.manager.backend, site.ordinal))
+        storage = torch.from_dlpack(lease.dlpack(layout, False, True)).untyped_storage()
         self._held = weakref.ref(storage)
         return storage
 
-    def fill(self, source: torch.Tensor) -> None:
-        """Sets the bytes to those of a uint8 tensor."""
+    def fill(self, source: torch.Tensor, *, on_device: bool = False) -> None:
+        """Sets the bytes to those of a uint8 tensor. They stay on its side, unless `on_device`."""
         if (storage := self.held()) is not None:
             as_bytes(storage).copy_(source)
-        elif source.is_cuda:
-            lease = self.site.lease(self.buffer, "overwrite")
+            return
+        place = self.site if on_device or source.is_cuda else HostSite()
+        for span, part in self._pieces():
+            access = place.lease(part, "overwrite")
             try:
-                as_bytes(self.site.storage(lease, self.buffer.nbytes, holds=False)).copy_(source)
+                as_bytes(storage_at(access.address, part.nbytes, place.device)).copy_(source[span])
             finally:
-                lease.release()
-        else:
-            torch.from_numpy(host_array(self.buffer, self._layout(), "overwrite")).copy_(source)
+                access.release()
 
     def copy(self) -> torch.UntypedStorage:
-        """The bytes on the CPU, apart from the manager. A file's cost no memory until written."""
-        if (storage := self.held()) is not None:
-            return as_bytes(storage).to("cpu", copy=True).untyped_storage()
-        # If the path now names another file, only the buffer still has the right one open.
-        if self.file and _stamp(self.file[0]) == self._opened_as:
-            return map_privately(*self.file, self.buffer.nbytes).untyped_storage()
-        return self._read().untyped_storage()
+        """The bytes on the CPU, apart from the manager and from any file that they came from."""
+        nbytes = self.buffer.nbytes
+        if nbytes + _SPARE_HOST_BYTES <= _core.host_room() or self.small:
+            copy = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            for span, piece in self._read():
+                copy[span] = piece
+            return copy.untyped_storage()
+        with tempfile.NamedTemporaryFile() as file:
+            for _, piece in self._read():
+                file.write(piece.cpu().numpy())
+            file.flush()
+            return torch.UntypedStorage.from_file(file.name, False, nbytes)
 
     def differs_from_file(self) -> bool:
         """Whether held bytes have been written, which paging them from a file would undo."""
-        if not self.file or (storage := self.held()) is None:
+        if not self.buffer.read_only or (storage := self.held()) is None:
             return False
-        return not torch.equal(as_bytes(storage).cpu(), self._read())
+        held = as_bytes(storage)
+        return any(not held[span].cpu().equal(_copy_of(part)) for span, part in self._pieces())
 
-    def _read(self) -> torch.Tensor:
-        copy = torch.empty(self.buffer.nbytes, dtype=torch.uint8, device="cpu")
-        copy.numpy()[:] = host_array(self.buffer, self._layout(), "read")
-        return copy
+    def _read(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        storage = self.held()
+        for span, part in self._pieces():
+            yield span, _copy_of(part) if storage is None else as_bytes(storage)[span]
 
-    def _layout(self) -> Layout:
-        return Layout.of(self.buffer.nbytes, "uint8")
+    def _pieces(self) -> Iterator[tuple[slice, _core.Buffer]]:
+        """Parts of a page's size, since the host limit may not hold the whole."""
+        step, nbytes = self.site.manager.page_size, self.buffer.nbytes
+        for start in range(0, nbytes, step):
+            yield slice(start, start + step), self.buffer.part(start, min(start + step, nbytes))
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _bytes_of(buffer: _core.Buffer) -> Layout:
+    return Layout.of(buffer.nbytes, "uint8")
+
+
+def _copy_of(part: _core.Buffer) -> torch.Tensor:
+    return torch.from_numpy(host_array(part, _bytes_of(part), "read").copy())
+
+
+def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage that owns nothing, and is usable only under a lease or view of its bytes."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return Geometry(torch.uint8, (storage.nbytes(),), (1,), 0).over(storage)
 
 
-def map_privately(path: Path, offset: int, nbytes: int) -> torch.Tensor:
-    """Some of a file's bytes, as a tensor whose writes stay in memory."""
-    skip = offset % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb") as file:
-        mapping = mmap.mmap(
-            file.fileno(), skip + nbytes, access=mmap.ACCESS_COPY, offset=offset - skip
-        )
-    items = torch.frombuffer(mapping, dtype=torch.uint8, offset=skip)
-    # CPU kernels need items at their natural alignment, which a file does not promise.
-    return items if offset % 8 == 0 else items.clone()
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Unlike `torch.equal`, it tells the two zeros apart, and takes a NaN to equal itself."""
+    bits = (each.contiguous().view(-1).view(torch.uint8) for each in (one, other))
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and torch.equal(*bits)

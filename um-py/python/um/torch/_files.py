@@ -1,31 +1,26 @@
-"""Weights that stay in their safetensors files."""
+"""Giving a model the tensors of its files, as CPU tensors that take no memory of their own."""
 
-import json
-import math
-from collections.abc import Iterator, Sequence
+import functools
+import inspect
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._errors import InvalidInputError
-from ._block import Geometry
-from ._weights import Group, Weight
+from ._block import same_bits
+from ._safetensors import Files, tensors_in
+from ._shelf import Shelf
+from ._transformers import Twin, is_pretrained_model
+from ._weights import Weight, adapter_weights, declared, is_wrapper, successor
 
-Files = str | PathLike[str] | Sequence[str | PathLike[str]]
-
-# The format's own limit.
-_LONGEST_HEADER = 100_000_000
-_TYPES = {
-    **{"BOOL": torch.bool, "C64": torch.complex64, "BF16": torch.bfloat16},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
+# What PEFT adds to the names of the base model's weights.
+_PEFT_WRAPPING = re.compile(r"(^|(?<=\.))(base_layer|original_module|modules_to_save\.[^.]+)\.")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @contextmanager
@@ -45,92 +40,128 @@ def empty_weights() -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def _shards(files: Files) -> list[Path]:
-    if not isinstance(files, str | PathLike):
-        return [shard for each in files for shard in _shards(each)]
-    path = Path(files).absolute()
-    if path.is_dir():
-        found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
-        if not found:
-            raise InvalidInputError(f"{path} has no .safetensors files")
-        return _shards(found)
-    if not path.is_file():
-        raise InvalidInputError(f"{path} is not a file or a folder")
-    if path.suffix != ".json":
-        return [path]
+@contextmanager
+def loaded(model: Any, files: Files, shelf: Shelf) -> Iterator[None]:
+    """Puts the files' tensors in the model, and takes them out again if the block raises."""
+    checkpoint, weights = _Checkpoint(model, files, shelf), declared(model)
+    planned = [each for weight in weights for each in checkpoint.replacements(weight)]
+    originals = [(weight, weight.get()) for weight in weights]
     try:
-        names = set(json.loads(path.read_bytes())["weight_map"].values())
-        shards = [path.parent / name for name in sorted(names)]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as cause:
-        raise InvalidInputError(f"{path} is not an index with a weight_map: {cause!r}") from None
-    for shard in shards:
-        if not shard.is_file():
-            raise InvalidInputError(f"{path} lists {shard.name}, which is missing")
-    return shards
+        for (module, name), tensor in planned:
+            setattr(module, name, tensor)
+        yield
+    except BaseException:
+        for weight, tensor in originals:
+            weight.assign(tensor)
+        raise
+    if checkpoint.twin:
+        checkpoint.twin.hand_over()
 
 
-def _entries(path: Path) -> dict[str, _Entry]:
-    size, entries = path.stat().st_size, {}
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(_LONGEST_HEADER, size - 8):
-                raise ValueError("it has no whole header")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        for name, fields in header.items():
-            start, end = fields["data_offsets"]
-            if not all(type(n) is int and n >= 0 for n in (start, end, *fields["shape"])):
-                raise ValueError(f"{name} has a size that is not a whole number")
-            if fields["dtype"] not in _TYPES:
-                raise ValueError(f"{name} has the unsupported type {fields['dtype']}")
-            entry = _Entry(path, 8 + length + start, _TYPES[fields["dtype"]], (*fields["shape"],))
-            if entry.nbytes != end - start:
-                raise ValueError(f"the shape of {name} does not match its offsets")
-            if entry.offset + entry.nbytes > size:
-                raise ValueError(f"it is truncated, and ends before {name} does")
-            entries[name] = entry
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as cause:
-        raise InvalidInputError(f"cannot read {path} as safetensors: {cause}") from None
-    return entries
+class _Checkpoint:
+    """Finds a model's weights in files: as transformers would, and otherwise by their names."""
 
+    def __init__(self, model: Any, files: Files, shelf: Shelf) -> None:
+        self._files, self._shelf = files, shelf
+        self._base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        inside = next(name for name, module in model.named_modules() if module is self._base)
+        self._prefix = f"{inside}." if inside else ""
+        self._adapters = adapter_weights(model)
+        self.twin = None
+        # A class that takes more than a configuration cannot be built again.
+        if is_pretrained_model(self._base) and _takes_config_alone(type(self._base)):
+            self.twin = Twin(self._base, files, shelf)
+        self._twins = self.twin.tensors() if self.twin else {}
+        self._successors: dict[int, Tensor] = {}
 
-def find(model: nn.Module, weights: list[Weight], files: Files) -> list[Group]:
-    """A group for each weight that the files hold. It has the type that it has there."""
-    entries: dict[str, _Entry] = {}
-    for path in dict.fromkeys(_shards(files)):
-        for name, entry in _entries(path).items():
-            if entries.setdefault(name, entry) is not entry:
+    @functools.cached_property
+    def _stored(self) -> dict[str, tuple[Any, Tensor]]:
+        return tensors_in(self._files)
+
+    def replacements(self, weight: Weight) -> list[tuple[tuple[nn.Module, str], Tensor]]:
+        """The new tensor under each of a weight's names. The files may untie them."""
+        old = weight.get()
+        names = [_PEFT_WRAPPING.sub("", name.removeprefix(self._prefix)) for name in weight.names]
+        is_adapter = id(old) in self._adapters
+        if is_adapter and not old.is_meta:
+            return []
+        found = [self._twins.get(name) for name in names]
+        if (first := next((each for each in found if each is not None), None)) is None:
+            if self.twin and not (weight.is_parameter or old.is_meta):
+                return []
+            first = self._by_name(weight, [*weight.names, *names])
+        if first is None or is_wrapper(old):
+            self._check_absent(weight, is_adapter)
+            return []
+        sources = [first if each is None else each for each in found]
+        # PEFT's trainable copy of a layer starts equal to it, and must not share its memory.
+        sources = [first.detach().clone()] * len(sources) if is_adapter else sources
+        return [
+            (slot, self._successor(weight, source, shared=not is_adapter))
+            for slot, source in zip(weight.slots, sources, strict=True)
+        ]
+
+    def _by_name(self, weight: Weight, names: list[str]) -> Tensor | None:
+        if prefix := getattr(self._base, "base_model_prefix", ""):
+            names = names + [name.removeprefix(f"{prefix}.") for name in names]
+            names += [f"{prefix}.{name}" for name in names]
+        if not (present := [name for name in dict.fromkeys(names) if name in self._stored]):
+            return None
+        path, tensor = self._stored[present[0]]
+        _check_shape(present[0], tensor, path, weight)
+        for other in present[1:]:
+            if other in weight.names and not same_bits(tensor, self._stored[other][1]):
                 raise InvalidInputError(
-                    f"{name} is in both {entries[name].path} and {path}; list one model's files"
+                    f"{present[0]} and {other} are tied in the model, and differ in {path}"
                 )
-    # transformers saves a model with or without its head, and loads either into either.
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    groups = []
-    for weight in weights:
-        names = weight.names + [name.removeprefix(prefix) for name in weight.names]
-        names += [prefix + name for name in weight.names]
-        if (name := next((name for name in names if name in entries), "")) == "":
-            if weight.is_parameter and not weight.get().is_meta:
-                raise InvalidInputError(f"the parameter {weight.names[0]} is not in the files")
-            continue
-        entry, shape = entries[name], tuple(weight.get().shape)
-        if entry.shape != shape:
+        return tensor
+
+    def _successor(self, weight: Weight, source: Tensor, *, shared: bool) -> Tensor:
+        if shared and id(source) in self._successors:
+            return self._successors[id(source)]
+        old, tensor = weight.get(), source.detach()
+        _check_shape(weight.names[0], tensor, self._where(), weight)
+        # transformers keeps a few weights in float32 when the rest are not.
+        settled = isinstance(source, nn.Parameter) and old.dtype == self._base.dtype
+        if old.dtype in _FLOATS and tensor.dtype in _FLOATS and not settled:
+            tensor = self._shelf.put(weight.slots[0][0], tensor.to(old.dtype))
+        tensor = successor(old, tensor)
+        if shared:
+            self._successors[id(source)] = tensor
+        return tensor
+
+    def _check_absent(self, weight: Weight, is_adapter: bool) -> None:
+        name, old = weight.names[0], weight.get()
+        if is_wrapper(old):
+            raise InvalidInputError(f"{name} is quantized; use um.torch.from_pretrained")
+        if old.is_meta:
+            remedy = "give files= that hold it"
+            if is_adapter:
+                remedy = "add the adapters after offloading"
+            elif not weight.is_parameter:
+                remedy = "build the model under um.torch.empty_weights(), which keeps buffers"
             raise InvalidInputError(
-                f"{name} has the shape {entry.shape} in {entry.path}, and {shape} in the model"
+                f"{name} is a meta tensor with no data, and is not in {self._where()}; {remedy}"
             )
-        geometry = Geometry.of(torch.empty(shape, dtype=entry.dtype, device="meta"))
-        groups.append(Group(entry.nbytes, [(weight, geometry)], (entry.path, entry.offset)))
-    return groups
+        if weight.is_parameter:
+            raise InvalidInputError(f"the parameter {name} is not in {self._where()}")
+
+    def _where(self) -> str:
+        files = [self._files] if isinstance(self._files, str | PathLike) else self._files
+        return ", ".join(map(str, files))
+
+
+def _takes_config_alone(cls: type) -> bool:
+    try:
+        inspect.signature(cls).bind(None)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_shape(name: str, tensor: Tensor, where: object, weight: Weight) -> None:
+    if tensor.shape != weight.get().shape:
+        raise InvalidInputError(
+            f"{name} has the shape {tuple(tensor.shape)} in {where}, "
+            f"and {tuple(weight.get().shape)} in the model"
+        )

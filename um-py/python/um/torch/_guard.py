@@ -3,29 +3,33 @@
 A `PagedTensor` has no memory of its own. The plain tensor at its address is given to an operation
 only under a lease, and no alias of it is returned: a view of a paged tensor is a paged tensor.
 
-`__torch_dispatch__` sees every operation, and alone is enough. `__torch_function__` is a short cut
-for the few that models spend their time in.
+`__torch_dispatch__` sees every operation. `__torch_function__` is native code, a short cut for the
+few that models spend their time in, and it hands the rest to `_call`.
 """
 
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _core
-from .._errors import UnsupportedError
-from ._block import Block, Geometry
+from .._errors import ReadOnlyError, UnsupportedError
+from . import _effects
+from ._block import Block, Geometry, same_bits, storage_at
+from ._site import Access, Site
 
-# Given no `out` or `max_norm`, these write to no argument and return no alias of one.
+aten = torch.ops.aten
+
+# Given no `out`, these write to no argument and return no alias of one.
 _PURE = frozenset(
     [
-        *(functional.linear, functional.embedding, functional.layer_norm, functional.rms_norm),
-        *(functional.group_norm, torch.conv1d, torch.conv2d, torch.conv3d, torch.addmm),
-        *(torch.matmul, torch.mul, torch.add, Tensor.matmul, Tensor.mul, Tensor.add),
+        *(functional.linear, functional.layer_norm, functional.rms_norm, functional.group_norm),
+        *(torch.conv1d, torch.conv2d, torch.conv3d, torch.conv_transpose1d, torch.conv_transpose2d),
+        *(torch.addmm, torch.mm, torch.bmm, torch.matmul, torch.mul, torch.add),
+        *(Tensor.matmul, Tensor.mul, Tensor.add),
     ]
 )
 _ADDRESS_TAKERS = frozenset(
@@ -37,15 +41,47 @@ _ADDRESS_TAKERS = frozenset(
     ]
 )
 _HOST_READERS = frozenset([Tensor.tolist, Tensor.numpy, Tensor.__array__])
+_FREEZERS = frozenset([Tensor.requires_grad_, Tensor.requires_grad.__set__])
+# On a GPU these look at their weights' storage before they dispatch anything.
+_RECURRENT = frozenset([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu])
 _SET_DATA = Tensor.data.__set__
 # These views set a flag on the tensor, which a geometry does not carry.
-_FLAG_VIEWS = frozenset([torch.ops.aten._conj.default, torch.ops.aten._neg_view.default])
-_is_tracing, _dispatch_modes = torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack
-_RESTORE_FIRST = "call um.torch.restore(model) first"
-_NO_ADDRESS = (
-    "a paged weight has an address only during a PyTorch operation on it; "
-    f"use weight.clone(), or {_RESTORE_FIRST}"
+_FLAG_VIEWS = frozenset([aten._conj.default, aten._neg_view.default])
+# A table of at most this many pages is leased whole, which needs no wait for the indices.
+_WHOLE_TABLE_PAGES = 2
+
+RESTORE_FIRST = "call um.torch.restore(model) first"
+READ_ONLY = (
+    "is paged from its file, and cannot be written; "
+    "call um.torch.restore(model), and offload it again to page it from memory"
 )
+_NO_ADDRESS = (
+    "a paged weight has an address only during a PyTorch operation on it; use weight.clone(), "
+    f"or {RESTORE_FIRST}. For torch.compile and custom kernels, run the program under `um exec`"
+)
+
+
+def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    """`__torch_function__`, for the calls that its short cut leaves."""
+    kwargs = kwargs or {}
+    if func in _ADDRESS_TAKERS:
+        raise UnsupportedError(_NO_ADDRESS)
+    if func in _HOST_READERS:
+        return func(args[0].detach().clone(), *args[1:], **kwargs)
+    if func == _SET_DATA:
+        return _set_data(*args)
+    if func in _FREEZERS:
+        vars(args[0]).pop("_operand", None)
+    elif func in _RECURRENT:
+        args = _mapped(args, PagedTensor, Tensor.clone)
+    # Autocast would keep its cast of every weight until its block ends.
+    keeps_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(keeps_casts)
 
 
 class PagedTensor(Tensor):
@@ -55,7 +91,6 @@ class PagedTensor(Tensor):
     _geometry: Geometry
     # The bytes that it spans, which for one expert of many are few of the block's.
     _part: _core.Buffer
-    _plain: Tensor | None
 
     @staticmethod
     def __new__(cls: type["PagedTensor"], block: Block, geometry: Geometry) -> "PagedTensor":
@@ -67,61 +102,53 @@ class PagedTensor(Tensor):
                 strides=geometry.strides,
                 storage_offset=geometry.offset,
                 dtype=geometry.dtype,
-                device=block.site.device,
+                device=block.place.device,
             )
         _bar_storage(self)
-        self._block, self._geometry, self._plain = block, geometry, None
+        self._block, self._geometry = block, geometry
         self._part = block.buffer.part(*geometry.extent())
         return self
 
-    def _open(self) -> tuple[_core.Lease, Tensor]:
-        """Leases it to read, and gives the plain tensor to use until that lease is released."""
-        site = self._block.site
-        lease = site.lease(self._part, "read")
-        if self._plain is None:
-            # Made under a lease, because PyTorch may ask the driver about the address.
-            with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
-                storage = site.storage(lease, self._part.nbytes, holds=False)
-                plain = self._geometry.over(storage, self._geometry.extent()[0])
-                # matmul chooses its kernel by this flag, even with gradients off.
-                self._plain = plain.requires_grad_(self.requires_grad)
-        return lease, self._plain
+    def _at(self, address: int) -> Tensor:
+        """The plain tensor, given where its bytes are."""
+        storage = storage_at(address, self._part.nbytes, self._block.place.device)
+        with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+            plain = self._geometry.over(storage, self._geometry.extent()[0])
+            # matmul chooses its kernel by this flag, even with gradients off. Autocast keeps its
+            # casts of tensors that have it, unless they are views.
+            with torch.no_grad():
+                return plain.requires_grad_(self.requires_grad)[...]
 
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: tuple[type, ...],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if (
-            func in _PURE
-            # Autograd, the tracer and dispatch modes may keep the tensors that they see.
-            and not (torch.is_grad_enabled() or _is_tracing() or _dispatch_modes())
-            and not (kwargs and ("out" in kwargs or kwargs.get("max_norm") is not None))
-        ):
-            leases: list[_core.Lease] = []
-            try:
-                args = tuple([_use(a, leases) if type(a) is cls else a for a in args])
-                if kwargs:
-                    kwargs = {
-                        k: _use(a, leases) if type(a) is cls else a for k, a in kwargs.items()
-                    }
-                if leases:
-                    return func(*args, **kwargs)
-            finally:
-                for lease in leases:
-                    lease.release()
-        elif func in _ADDRESS_TAKERS:
-            raise UnsupportedError(_NO_ADDRESS)
-        elif func in _HOST_READERS:
-            return func(args[0].detach().clone(), *args[1:], **kwargs)
-        elif func == _SET_DATA:
-            return _set_data(*args)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+    @functools.cached_property
+    def _operand(self) -> _core.Operand | None:
+        """What the short cut needs. On a device, paging never changes an address."""
+        if not isinstance(site := self._block.place, Site):
+            return None
+        plain = self._at(self._part.address(site.index))
+        return _core.Operand(self._part, site.index, site.stream, plain)
+
+    def _open(self) -> tuple[Access, Tensor]:
+        """Leases it to read, and gives the plain tensor to use until that lease is released."""
+        operand, lease = self._operand, self._block.place.lease(self._part, "read")
+        return lease, operand.plain if operand else self._at(lease.address)
+
+    def _open_rows(self, func: Any, args: tuple[Any, ...]) -> tuple[Access, Tensor]:
+        """Like `_open`, for a call that reads only some of its rows."""
+        site, geometry, nbytes = self._block.site, self._geometry, self._part.nbytes
+        if nbytes > _WHOLE_TABLE_PAGES * site.manager.page_size and (operand := self._operand):
+            count, row_bytes = geometry.shape[0], geometry.strides[0] * geometry.dtype.itemsize
+            if count * row_bytes == nbytes:
+                rows = _effects.rows_read(func, args, count)
+                return site.lease_rows(self._part, rows, row_bytes), operand.plain
+        return self._open()
+
+    # The tracer and dispatch modes may keep the tensors that they see.
+    __torch_function__ = _core.Shortcut(
+        _PURE,
+        _call,
+        torch.is_grad_enabled,
+        [torch._C._get_tracing_state, torch._C._len_torch_dispatch_stack],
+    )
 
     @classmethod
     def __torch_dispatch__(
@@ -138,8 +165,15 @@ class PagedTensor(Tensor):
                 return result
             block = args[0]._block
             views = func(args[0]._geometry.over(block.twin), *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda view: cls(block, Geometry.of(view)), views)
-        return _run(func, args, kwargs)
+            return _mapped(views, Tensor, lambda view: cls(block, Geometry.of(view)))
+        if func is aten.record_stream.default:
+            # Work on that stream reaches the weight only under leases of its own.
+            return None
+        if torch.Tag.inplace_view in func.tags:
+            raise UnsupportedError(
+                f"{func} would rebind or reshape a paged weight; {RESTORE_FIRST}"
+            )
+        return (_communicate if _effects.is_collective(func) else _run)(func, args, kwargs)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"PagedTensor(shape={self._geometry.shape}, {self.dtype}, on {self.device})"
@@ -171,62 +205,96 @@ def _bar_storage(tensor: PagedTensor) -> None:
         torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
-def _use(tensor: PagedTensor, leases: list[_core.Lease]) -> Tensor:
-    lease, plain = tensor._open()
-    leases.append(lease)
-    return plain
-
-
 def _set_data(target: Tensor, value: Tensor) -> None:
-    """Allows only the assignment that changes nothing, which `model.to(its_device)` makes."""
+    """Allows only the assignment that changes nothing, which `weight.data += x` ends with."""
     if not (
         type(target) is type(value) is PagedTensor
         and (target._block, target._geometry) == (value._block, value._geometry)
     ):
-        raise UnsupportedError(f"a paged weight cannot be moved, cast or rebound; {_RESTORE_FIRST}")
+        raise UnsupportedError(f"a paged weight cannot be moved, cast or rebound; {RESTORE_FIRST}")
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """An operation's arguments or results, with those of a `kind` changed."""
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(each, kind, change) for each in value])
+    if type(value) is dict:
+        return {name: _mapped(each, kind, change) for name, each in value.items()}
+    return change(value) if isinstance(value, kind) else value
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[PagedTensor]:
-    for position, formal in enumerate(func._schema.arguments):
-        if formal.alias_info is not None and formal.alias_info.is_write:
-            given = args[position] if position < len(args) else kwargs.get(formal.name)
-            yield from (leaf for leaf in tree_leaves(given) if type(leaf) is PagedTensor)
+    for argument in _effects.written(func, args, kwargs):
+        found: list[PagedTensor] = []
+        _mapped(argument, PagedTensor, found.append)
+        yield from found
 
 
 def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs any operation on plain tensors, under leases."""
-    if torch.Tag.inplace_view in func.tags:
-        raise UnsupportedError(f"{func} would rebind or reshape a paged weight; {_RESTORE_FIRST}")
-    with ExitStack() as leases:
-        # A write lease excludes all others, so it covers its block and serves every view of it.
-        writable: dict[Block, torch.UntypedStorage] = {}
+    leases: list[Access] = []
+    # A write lease excludes all others, so it covers its block and serves every view of it.
+    writable: dict[Block, torch.UntypedStorage] = {}
+    lent: list[tuple[Tensor, PagedTensor]] = []
+
+    def lend(tensor: PagedTensor, opened: tuple[Access, Tensor] | None = None) -> Tensor:
+        if tensor._block in writable:
+            plain = tensor._geometry.over(writable[tensor._block])
+        else:
+            lease, plain = opened or tensor._open()
+            leases.append(lease)
+        lent.append((plain, tensor))
+        return plain
+
+    def guard(result: Tensor) -> Tensor:
+        # A schema need not declare an alias: `_unsafe_view` does not.
+        for plain, tensor in lent:
+            if result is plain:
+                return tensor
+        for plain, tensor in lent:
+            if torch._C._is_alias_of(result, plain):
+                if result.is_conj() or result.is_neg():
+                    return result.clone()
+                start = 0 if tensor._block in writable else tensor._geometry.extent()[0]
+                return PagedTensor(tensor._block, Geometry.of(result, start))
+        return result
+
+    try:
         for block in {tensor._block for tensor in _written(func, args, kwargs)}:
-            lease = block.site.lease(block.buffer, "write")
-            leases.callback(lease.release)
-            writable[block] = block.site.storage(lease, block.buffer.nbytes, holds=False)
-        lent: list[tuple[Tensor, PagedTensor]] = []
+            if block.buffer.read_only:
+                raise ReadOnlyError(f"this weight {READ_ONLY}")
+            leases.append(block.place.lease(block.buffer, "write"))
+            writable[block] = storage_at(
+                leases[-1].address, block.buffer.nbytes, block.place.device
+            )
+        at = _effects.table_position(func, args)
+        if at is not None and type(table := args[at]) is PagedTensor:
+            args = (*args[:at], lend(table, table._open_rows(func, args)), *args[at + 1 :])
+        args, kwargs = _mapped((args, kwargs), PagedTensor, lend)
+        return _mapped(func(*args, **kwargs), Tensor, guard)
+    finally:
+        # One that an exception here leaves open ends when it is dropped.
+        while leases:
+            leases.pop().release()
 
-        def unwrap(tensor: PagedTensor) -> Tensor:
-            if tensor._block in writable:
-                plain = tensor._geometry.over(writable[tensor._block])
-            else:
-                lease, plain = tensor._open()
-                leases.callback(lease.release)
-            lent.append((plain, tensor))
-            return plain
 
-        def guard(result: Tensor) -> Tensor:
-            # A schema need not declare an alias: `_unsafe_view` does not.
-            for plain, tensor in lent:
-                if result is plain:
-                    return tensor
-            for plain, tensor in lent:
-                if torch._C._is_alias_of(result, plain):
-                    if result.is_conj() or result.is_neg():
-                        return result.clone()
-                    start = 0 if tensor._block in writable else tensor._geometry.extent()[0]
-                    return PagedTensor(tensor._block, Geometry.of(result, start))
-            return result
+def _communicate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs a collective on copies, which it may keep. What it writes is in place on return."""
+    targets = list(_written(func, args, kwargs))
+    if targets and torch.distributed.distributed_c10d._world.pg_coalesce_state:
+        raise UnsupportedError("a batch of collectives cannot write a paged weight; use a clone")
+    copies: dict[int, Tensor] = {}
 
-        args, kwargs = tree_map_only(PagedTensor, unwrap, (args, kwargs))
-        return tree_map_only(Tensor, guard, func(*args, **kwargs))
+    def copy(tensor: PagedTensor) -> Tensor:
+        return copies.setdefault(id(tensor), tensor.clone())
+
+    args, kwargs = _mapped((args, kwargs), PagedTensor, copy)
+    result = func(*args, **kwargs)
+    if targets:
+        _effects.wait_for(func, result, [copies[id(target)] for target in targets])
+    for target in targets:
+        # The root of a broadcast writes nothing, so its weights may be in files.
+        if not (target._block.buffer.read_only and same_bits(target, copies[id(target)])):
+            target.copy_(copies[id(target)])
+    originals = {id(copies[id(target)]): target for target in targets}
+    return _mapped(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))

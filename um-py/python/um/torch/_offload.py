@@ -5,70 +5,92 @@ leases. Otherwise they are paged tensors. So no tensor ever points at memory tha
 """
 
 import gc
+import importlib.util
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .. import _hooks
 from .._errors import InvalidInputError, OutOfMemoryError
 from .._manager import Manager
-from .._numbers import Size
-from . import _files
-from ._allocator import current_ordinal
-from ._block import Block, Geometry, Site, as_bytes, map_privately
+from . import _modules
+from ._block import Block, Geometry, as_bytes
 from ._guard import PagedTensor
-from ._packing import pack
-from ._weights import Group, Weight, check_plain, overlapping, weights_of
+from ._placement import lay_out
+from ._shelf import is_shelved
+from ._site import Site
+from ._survey import source, survey
+from ._weights import Group, Weight, holders, locate, rewrap, weights_of
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
-# Smaller buffers stay ordinary tensors: they tend to be state, such as running means.
-_PAGED_BUFFER_BYTES = 1 << 20
-# A model's host code pauses between leases, and the copies under way must outlast the pause.
-_DEPTH = 8
-
+# By each module that has offloaded weights in or below it.
 _offloads: "weakref.WeakKeyDictionary[nn.Module, _Offload]" = weakref.WeakKeyDictionary()
-_holders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Block]" = weakref.WeakKeyDictionary()
 
 
-def _locate(tensor: Tensor) -> tuple[Block, Geometry] | None:
-    """Where an offloaded tensor is."""
-    if type(tensor) is PagedTensor:
-        return tensor._block, tensor._geometry
-    if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-        block = _holders.get(tensor.untyped_storage())
-        return (block, Geometry.of(tensor)) if block else None
-    return None
-
-
-def _install(weight: Weight, block: Block, geometry: Geometry) -> None:
-    storage = block.held()
-    tensor = PagedTensor(block, geometry) if storage is None else geometry.over(storage)
-    weight.put(tensor, frozen=True)
+def components(model: Any) -> list[nn.Module]:
+    """A model itself, or the models of a pipeline."""
+    if isinstance(model, nn.Module):
+        return [model]
+    parts = getattr(model, "components", None)
+    found = (
+        [each for each in parts.values() if isinstance(each, nn.Module)]
+        if isinstance(parts, dict)
+        else []
+    )
+    if not found:
+        raise TypeError(
+            f"only a torch.nn.Module or a pipeline can be offloaded, not {type(model).__name__}"
+        )
+    return list(dict.fromkeys(found))
 
 
 class _Offload:
-    """One model's share of a manager. It lives as long as the model."""
+    """One model's share of a manager. It lives as long as any part of the model."""
 
-    def __init__(self, model: nn.Module, site: Site, footprint: int) -> None:
-        self.model = weakref.ref(model)
-        self.manager = site.manager
+    def __init__(self, site: Site, footprint: int, in_pipeline: bool) -> None:
+        self.site = site
         self.device_index = site.index
         self.footprint = footprint
-        self.hooks: list[Any] = []
+        self._in_pipeline = in_pipeline
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._detachers: list[Callable[[], None]] = []
+
+    def attach(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if module is model or any(map(_is_any, (module.parameters(), module.buffers()))):
+                _offloads[module] = self
+                self._modules.append(weakref.ref(module))
+                self._detachers.append(_modules.attach(module, _recast))
+
+    def detach(self) -> None:
+        self.site.manager._tenants.discard(self)
+        for module in self.modules():
+            _offloads.pop(module, None)
+        for detach in self._detachers:
+            detach()
+
+    def modules(self) -> list[nn.Module]:
+        """Those that are still alive, each before its children."""
+        return [module for weak in self._modules if (module := weak()) is not None]
+
+    def _outermost(self) -> nn.Module:
+        modules = self.modules()
+        inner = {child for module in modules for child in module.children()}
+        tops = [module for module in modules if module not in inner]
+        return tops[0] if len(tops) == 1 else nn.ModuleList(tops)
 
     def start_paging(self) -> None:
-        if (model := self.model()) is None:
-            return
         changed = []
-        for weight in weights_of(model):
-            if (place := _locate(weight.get())) is not None:
+        for weight in weights_of(self._outermost()):
+            if (place := locate(weight.get())) is not None:
                 block = place[0]
                 if block.held() is not None and not block.small and not block.differs_from_file():
                     changed.append((weight, *place))
-        with torch.inference_mode(False):
+        with rearranging():
             for weight, block, geometry in changed:
                 weight.put(PagedTensor(block, geometry), frozen=True)
             if any(block.held() is not None for _, block, _ in changed):
@@ -78,151 +100,167 @@ class _Offload:
                 if block.held() is not None:
                     _install(weight, block, geometry)
 
-
-def offload(
-    model: Model,
-    budget: Size | None = None,
-    *,
-    manager: Manager | None = None,
-    files: _files.Files | None = None,
-    device: int | None = None,
-) -> Model:
-    """Puts a model on the GPU for inference, with at most `budget` of its weights there at once.
-
-    The model is changed in place, and returned. Models that are given one `manager` share its
-    budget. With `files` (safetensors files, their index or their folder) the weights are paged from
-    there, and the model may be a meta model. `device` is a CUDA ordinal. With no GPU, the model
-    runs on the CPU under the simulator.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"only a torch.nn.Module can be offloaded, not {type(model).__name__}")
-    with torch.inference_mode(False), torch.no_grad():
-        groups, ordinary = _survey(model, files)
-        ordinal = current_ordinal() if device is None else device
-        manager = _hooks.given_or_new(budget, manager, devices=[ordinal], depth=_DEPTH)
-        site = Site(manager, ordinal if ordinal in manager.devices else device)
-        blocks, footprint = pack(site, groups)
-        fits = manager._make_room(site.index, manager._core.budget(site.index) - footprint)
-
-        state = _offloads[model] = _Offload(model, site, footprint)
-        manager._tenants.add(state)
-        origins = [(weight, weight.get().device) for weight in weights_of(model)]
+    def recast(self, model: nn.Module, convert: _modules.Conversion) -> bool:
+        """Offloads a model anew as another type, if it fits or its pipeline may cast it."""
+        paged = any(type(weight.get()) is PagedTensor for weight in weights_of(model))
+        if model is not self._outermost() or (paged and not self._in_pipeline):
+            return False
+        restore(model)
         try:
-            # One at a time, so that each weight's old memory is freed as its new memory is filled.
-            for group, block in blocks.items():
-                _load(group, block, fits)
-            for group in ordinary:
-                copy = _source(group).to(site.device, copy=True).untyped_storage()
-                for weight, geometry in group.members:
-                    weight.put(geometry.over(copy))
-            manager.synchronize()
-        except BaseException:
-            _undo(model, origins)
-            raise
-        owners = {module for group in groups for w, _ in group.members for module, _ in w.slots}
-        state.hooks = [module.register_state_dict_post_hook(_copy_state) for module in owners]
-    return model
+            model._apply(convert)
+        finally:
+            page(model, self.site, in_pipeline=self._in_pipeline)
+        return True
 
 
-def _survey(model: nn.Module, files: _files.Files | None) -> tuple[list[Group], list[Group]]:
-    """The groups to page, in the model's order, and those to copy to the device."""
-    weights = weights_of(model)
-    for weight in weights:
-        if model in _offloads or _locate(weight.get()):
-            raise InvalidInputError(
-                f"{weight.names[0]} is offloaded already; call um.torch.restore(model) first, or "
-                "um.torch.manager_of(model).set_budget() to change the budget"
-            )
-        check_plain(weight)
-    groups = [] if files is None else _files.find(model, weights, files)
-    in_files = {weight for group in groups for weight, _ in group.members}
-    rest = [weight for weight in weights if weight not in in_files]
-    for weight in rest:
-        if weight.get().is_meta:
-            remedy = "give files= that hold it"
-            if files is not None and not weight.is_parameter:
-                remedy = "build the model under um.torch.empty_weights(), which keeps buffers"
-            raise InvalidInputError(f"{weight.names[0]} is a meta tensor with no data; {remedy}")
-    position = {weight: at for at, weight in enumerate(weights)}
-    groups += overlapping(rest)
-    groups.sort(key=lambda group: min(position[weight] for weight, _ in group.members))
-
-    def is_paged(group: Group) -> bool:
-        has_parameter = any(weight.is_parameter for weight, _ in group.members)
-        return group.nbytes >= (1 if has_parameter else _PAGED_BUFFER_BYTES)
-
-    return [g for g in groups if is_paged(g)], [g for g in groups if not is_paged(g)]
+def _is_any(tensors: Iterator[Tensor]) -> bool:
+    return next(tensors, None) is not None
 
 
-def _source(group: Group) -> Tensor:
-    """The group's bytes, where they are now."""
-    if group.nbytes == 0:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    if group.file:
-        return map_privately(*group.file, group.nbytes)
-    storage = group.members[0][0].get().untyped_storage()
-    return as_bytes(storage)[group.start : group.start + group.nbytes]
+def _recast(model: nn.Module, convert: _modules.Conversion) -> bool:
+    return _offloads[model].recast(model, convert)
+
+
+def _install(weight: Weight, block: Block, geometry: Geometry) -> None:
+    storage = block.held()
+    tensor = PagedTensor(block, geometry) if storage is None else geometry.over(storage)
+    weight.put(tensor, frozen=True)
+
+
+@contextmanager
+def rearranging() -> Iterator[None]:
+    """The mode in which weights are made, whatever the caller's."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@rearranging()
+def page(
+    model: nn.Module, site: Site, *, from_files: bool = False, in_pipeline: bool = False
+) -> None:
+    """Moves a model to a site. Tensors that map files stay in them, if `from_files`."""
+    manager = site.manager
+    budget = manager._core.budget(site.index)
+    rewrap(model)
+    groups, ordinary = survey(model, budget, from_files)
+    blocks, footprint = lay_out(site, groups)
+    fits = manager._make_room(site.index, budget - footprint)
+
+    # A failure puts these back. They take no memory of their own.
+    kept = [
+        (weight, weight.get())
+        for group in groups
+        if group.file or group.shelved
+        for weight, _ in group.members
+    ]
+    origins = [(weight, weight.get().device) for weight in weights_of(model)]
+    try:
+        # One at a time, so that each weight's old memory is freed as its new memory is filled.
+        for group in _with_progress(list(blocks)):
+            _load(group, blocks[group], fits)
+        for group in ordinary:
+            _copy_to_device(group, site.device)
+        manager.synchronize()
+    except BaseException:
+        for weight, tensor in kept:
+            weight.assign(tensor)
+        _move_out(model, origins)
+        raise
+    rewrap(model, frozen=True)
+    state = _Offload(site, footprint, in_pipeline)
+    state.attach(model)
+    manager._tenants.add(state)
+
+
+def _with_progress(groups: list[Group]) -> Iterator[Group]:
+    """Shows a bar on a terminal once it has taken a second, if tqdm is installed."""
+    if importlib.util.find_spec("tqdm") is None:
+        yield from groups
+        return
+    from tqdm.auto import tqdm
+
+    total = sum(group.nbytes for group in groups)
+    with tqdm(
+        desc="Offloading", total=total, unit="B", unit_scale=True, delay=1, disable=None
+    ) as bar:
+        for group in groups:
+            yield group
+            bar.update(group.nbytes)
 
 
 def _load(group: Group, block: Block, fits: bool) -> None:
     if fits or block.small:
         try:
             storage = block.hold()
-            _holders[storage] = block
+            holders[storage] = block
         except OutOfMemoryError:
             pass  # Other arrays have pinned the budget, so this block is paged.
-    if not block.file:
-        block.fill(_source(group))
+    if block.small or not (group.file or group.shelved):
+        block.fill(source(group))
     for weight, geometry in group.members:
         _install(weight, block, geometry)
 
 
-def _copy_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Gives `state_dict()` ordinary CPU tensors, which any saver can take. Tied ones stay tied."""
-    for name, weight in (module._parameters | module._buffers).items():
-        entry = state.get(prefix + name)
-        # With keep_vars=True the entry is the weight itself, as was asked.
-        if entry is None or entry is weight or (place := _locate(entry)) is None:
-            continue
-        block, geometry = place
-        storage = block.last_copy() if block.last_copy else None
-        tensors = (each for each in state.values() if type(each) is Tensor)
-        if storage is None or not any(each.untyped_storage() is storage for each in tensors):
-            storage = block.copy()
-            block.last_copy = weakref.ref(storage)
-        state[prefix + name] = geometry.over(storage)
+def _copy_to_device(group: Group, device: torch.device) -> None:
+    copy = source(group).to(device, copy=True).untyped_storage()
+    for weight, geometry in group.members:
+        _move(weight, geometry.over(copy))
 
 
-def _undo(model: nn.Module, destinations: list[tuple[Weight, torch.device]]) -> None:
+def _move(weight: Weight, tensor: Tensor) -> None:
+    """As `Module.to` does, it keeps a parameter's identity, which an optimizer may rely on."""
+    if type(old := weight.get()) is nn.Parameter and old.requires_grad and not old.is_inference():
+        old.data = tensor
+        if old.grad is not None:
+            old.grad.data = old.grad.to(tensor.device)
+    else:
+        weight.put(tensor)
+
+
+def _move_out(model: nn.Module, destinations: list[tuple[Weight, torch.device]]) -> None:
+    """Makes weights ordinary tensors. All are copied first, so that a failure changes none."""
     copies: dict[Block, torch.UntypedStorage] = {}
+    replaced, moved = [], []
     for weight, device in destinations:
-        if (place := _locate(weight.get())) is None:
-            if weight.get().device != device:
-                weight.put(weight.get().detach().to(device))
-            continue
-        block, geometry = place
-        if block not in copies:
-            # A copy of its own, since a mapped file could be rewritten.
-            copies[block] = (
-                as_bytes(block.copy()).to(device, copy=bool(block.file)).untyped_storage()
-            )
-        weight.put(geometry.over(copies[block]))
-    state = _offloads.pop(model)
-    state.manager._tenants.discard(state)
-    for hook in state.hooks:
-        hook.remove()
+        if (place := locate(weight.get())) is not None and not is_shelved(weight.get()):
+            block, geometry = place
+            if block not in copies:
+                copies[block] = as_bytes(block.copy()).to(device).untyped_storage()
+            replaced.append((weight, geometry.over(copies[block])))
+        elif weight.get().device != device:
+            moved.append((weight, weight.get().detach().to(device)))
+    for weight, tensor in replaced:
+        weight.put(tensor)
+    for weight, tensor in moved:
+        _move(weight, tensor)
+    rewrap(model)
 
 
-def manager_of(model: nn.Module) -> Manager:
-    """The manager of an offloaded model, for its statistics and its budget."""
-    if model not in _offloads:
+def _offloads_in(model: Any) -> list[_Offload]:
+    modules = [module for part in components(model) for module in part.modules()]
+    found = dict.fromkeys(_offloads[module] for module in modules if module in _offloads)
+    if not found:
         raise InvalidInputError("this model is not one that was given to um.torch.offload")
-    return _offloads[model].manager
+    return list(found)
+
+
+def manager_of(model: Any) -> Manager:
+    """The manager of an offloaded model or pipeline, for its statistics and its budget."""
+    return _offloads_in(model)[0].site.manager
 
 
 def restore(model: Model, device: str | torch.device = "cpu") -> Model:
     """Undoes `offload`: every parameter and buffer becomes an ordinary tensor on `device`."""
-    manager_of(model)
-    with torch.inference_mode(False), torch.no_grad():
-        _undo(model, [(weight, torch.device(device)) for weight in weights_of(model)])
+    states, whole = _offloads_in(model), nn.ModuleList(components(model))
+    inside = set(whole.modules())
+    for module in (module for state in states for module in state.modules()):
+        if module not in inside and any(map(locate, module.parameters(recurse=False))):
+            raise InvalidInputError("this is only a part of an offloaded model; restore the whole")
+    with rearranging():
+        _move_out(whole, [(weight, torch.device(device)) for weight in weights_of(whole)])
+    for state in states:
+        state.detach()
+    for module in inside:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
     return model

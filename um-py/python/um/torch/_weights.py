@@ -1,48 +1,90 @@
-"""A model's weights: finding them, replacing them, and grouping those that share memory."""
+"""A model's weights: finding them, replacing them, and grouping those that share memory.
 
-from collections.abc import Iterator
+A quantized weight is a *wrapper*: a tensor subclass that keeps its numbers in inner tensors, and
+names them by `__tensor_flatten__`. Those inner tensors are what is paged.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._errors import UnsupportedError
-from ._block import Geometry
+from ._block import Block, Geometry
+from ._guard import PagedTensor
 
-# Of CUDA's own allocations. cuBLAS may choose other kernels for less, and round differently.
-ALIGNMENT = 256
+# The blocks behind the storages of plain offloaded tensors.
+holders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Block]" = weakref.WeakKeyDictionary()
+
+_OWN_ATTRIBUTES = {"_block", "_geometry", "_part", "_operand", "_is_param"}
+
+
+def locate(tensor: object) -> tuple[Block, Geometry] | None:
+    """Where an offloaded tensor is."""
+    if type(tensor) is PagedTensor:
+        return tensor._block, tensor._geometry
+    if isinstance(tensor, Tensor) and is_plain(tensor):
+        block = holders.get(tensor.untyped_storage())
+        return (block, Geometry.of(tensor)) if block else None
+    return None
+
+
+def is_wrapper(tensor: object) -> bool:
+    return is_traceable_wrapper_subclass(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
 
 
 @dataclass(eq=False)
 class Weight:
-    """A parameter or a buffer, with every name that it is tied to."""
+    """A parameter, a buffer or an inner tensor of one, with every name that it is tied to."""
 
     is_parameter: bool
-    slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+    # Each holder is a module or a wrapper.
+    slots: list[tuple[Any, str]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
 
     def get(self) -> Tensor:
-        module, name = self.slots[0]
-        return (module._parameters if self.is_parameter else module._buffers)[name]
+        holder, name = self.slots[0]
+        if not isinstance(holder, nn.Module):
+            return getattr(holder, name)
+        return (holder._parameters if self.is_parameter else holder._buffers)[name]
 
     def put(self, tensor: Tensor, *, frozen: bool = False) -> None:
         """Replaces it under every name. Training a `frozen` parameter raises an exception."""
-        old = self.get()
-        if self.is_parameter:
-            # A file's integers can replace a meta model's floats.
-            differentiable = tensor.is_floating_point() or tensor.is_complex()
-            tensor = nn.Parameter(tensor, differentiable)
-            if frozen and differentiable:
-                tensor.register_hook(_Refusal(self.names[0]))
-            tensor.requires_grad_(old.requires_grad and differentiable)
-        # Libraries leave marks on weights, such as that one has been initialised.
-        vars(tensor).update({k: v for k, v in vars(old).items() if k not in _OWN_ATTRIBUTES})
-        for module, name in self.slots:
-            setattr(module, name, tensor)
+        self.assign(successor(self.get(), tensor, self.names[0] if frozen else None))
+
+    def assign(self, tensor: Tensor) -> None:
+        for holder, name in self.slots:
+            setattr(holder, name, tensor)
 
 
-_OWN_ATTRIBUTES = {"_block", "_geometry", "_part", "_plain", "_is_param"}
+def successor(old: Tensor, tensor: Tensor, frozen_as: str | None = None) -> Tensor:
+    """`tensor`, made fit to take the place of `old`."""
+    if isinstance(old, nn.Parameter):
+        # A file's integers can replace a meta model's floats.
+        differentiable = tensor.is_floating_point() or tensor.is_complex()
+        tensor = nn.Parameter(tensor, differentiable)
+        if frozen_as and differentiable:
+            tensor.register_hook(_Refusal(frozen_as))
+        tensor.requires_grad_(old.requires_grad and differentiable)
+    # Libraries leave marks on weights, such as that one has been initialised.
+    for name, mark in vars(old).items():
+        if name not in _OWN_ATTRIBUTES:
+            vars(tensor).setdefault(name, mark)
+    return tensor
 
 
 @dataclass
@@ -53,12 +95,13 @@ class _Refusal:
     def __call__(self, gradient: Tensor) -> None:
         raise UnsupportedError(
             f"the offloaded weight {self.name} cannot be trained; freeze it with "
-            "requires_grad_(False), call um.torch.restore(model), or train in um.torch.allocator()"
+            "requires_grad_(False), call um.torch.restore(model), or leave the model as it is and "
+            "run the program under `um exec`"
         )
 
 
-def weights_of(model: nn.Module) -> list[Weight]:
-    """In the order that the model declares them, which is mostly the order of use."""
+def declared(model: nn.Module) -> list[Weight]:
+    """Parameters and buffers, in the model's order, which is mostly the order of use."""
     found: dict[int, Weight] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for table in (module._parameters, module._buffers):
@@ -70,24 +113,86 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return list(found.values())
 
 
+def _inner_weights(weight: Weight) -> Iterator[Weight]:
+    if not is_wrapper(outer := weight.get()):
+        yield weight
+        return
+    for name in outer.__tensor_flatten__()[0]:
+        names = [f"{each}.{name}" for each in weight.names]
+        yield from _inner_weights(Weight(weight.is_parameter, [(outer, name)], names))
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    """Every tensor of a model that holds numbers."""
+    return [inner for weight in declared(model) for inner in _inner_weights(weight)]
+
+
+def adapter_weights(model: nn.Module) -> set[int]:
+    """The identities of the tensors that PEFT has added to a model."""
+    found: set[int] = set()
+    for module in model.modules():
+        for name in getattr(module, "adapter_layer_names", ()):
+            # A wrapper of a layer gives dotted names.
+            adapters = functools.reduce(
+                lambda at, step: getattr(at, step, None), name.split("."), module
+            )
+            if isinstance(adapters, nn.Module):
+                found.update(map(id, [*adapters.parameters(), *adapters.buffers()]))
+    return found
+
+
+def inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor itself or, for a wrapper, the tensors that hold its numbers."""
+    if not is_wrapper(tensor):
+        yield tensor
+        return
+    for name in tensor.__tensor_flatten__()[0]:
+        yield from inner_tensors(getattr(tensor, name))
+
+
+def rebuilt(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """`change` of a tensor or, for a wrapper, a new one with its inner tensors changed."""
+    if not is_wrapper(tensor):
+        return change(tensor)
+    names, settings = tensor.__tensor_flatten__()
+    inner = {name: rebuilt(getattr(tensor, name), change) for name in names}
+    return type(tensor).__tensor_unflatten__(inner, settings, tensor.size(), tensor.stride())
+
+
+def rewrap(model: nn.Module, *, frozen: bool = False) -> None:
+    """Gives the model wrappers of its own, on the device that their inner tensors are on."""
+    for weight in declared(model):
+        if is_wrapper(weight.get()):
+            weight.put(rebuilt(weight.get(), lambda inner: inner), frozen=frozen)
+
+
 @dataclass(eq=False)
 class Group:
     """Bytes that will be one block, and the weights in them."""
 
     nbytes: int
     members: list[tuple[Weight, Geometry]]
-    # Their file and offset. With none, they are in the first member's storage, from `start`.
-    file: tuple[Path, int] | None = None
+    # Where they start in the first member's storage.
     start: int = 0
+    # Their file and offset, if they are to be paged from there.
+    file: tuple[Path, int] | None = None
+    # The block that has them already, if a loader handed them over.
+    shelved: Block | None = None
 
 
 def overlapping(weights: list[Weight]) -> Iterator[Group]:
-    """Groups weights in memory, so that those which share bytes go on sharing them."""
+    """Groups weights, so that those which share bytes go on sharing them."""
     storages: dict[int, list[tuple[tuple[int, int], Weight]]] = {}
+    shelved: dict[Block, Group] = {}
     for weight in weights:
-        tensor = weight.get()
-        spans = storages.setdefault(tensor.untyped_storage()._cdata, [])
-        spans.append((Geometry.of(tensor).extent(), weight))
+        if type(tensor := weight.get()) is PagedTensor:
+            block = tensor._block
+            group = shelved.setdefault(block, Group(block.buffer.nbytes, [], shelved=block))
+            group.members.append((weight, tensor._geometry))
+        else:
+            spans = storages.setdefault(tensor.untyped_storage()._cdata, [])
+            spans.append((Geometry.of(tensor).extent(), weight))
+    yield from shelved.values()
     for spans in storages.values():
         runs: list[tuple[int, int, list[Weight]]] = []
         for (start, end), weight in sorted(spans, key=lambda span: span[0]):
@@ -99,20 +204,4 @@ def overlapping(weights: list[Weight]) -> Iterator[Group]:
         for start, end, members in runs:
             start -= start % max(weight.get().dtype.itemsize for weight in members)
             places = [(weight, Geometry.of(weight.get(), -start)) for weight in members]
-            yield Group(end - start, places, start=start)
-
-
-def check_plain(weight: Weight) -> None:
-    tensor = weight.get()
-    if (
-        type(tensor) not in (Tensor, nn.Parameter)
-        or tensor.layout != torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
-        raise UnsupportedError(
-            f"cannot page {weight.names[0]} ({type(tensor).__name__}, {tensor.layout}, "
-            f"{tensor.dtype}): only plain dense tensors can be offloaded"
-        )
+            yield Group(end - start, places, start)
