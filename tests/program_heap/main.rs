@@ -37,7 +37,7 @@ fn random_launches_on_two_streams_keep_their_data() {
         };
         let policy = ["auto", "auto", "lru"][seed as usize % 3];
         let settings = builder(BACKENDS[usize::from(seed > 9)], 8);
-        let mut program = Program::new(settings.policy(policy));
+        let mut program = Program::new(settings.policy(policy).host_limit(16 * PAGE));
         // Each stream has tensors of its own, so only the heap orders them.
         let (mut other, mut tensors) = (program.manager.stream().unwrap(), [vec![], vec![]]);
         drop(program.try_alloc(9 * PAGE).map(|tensor| program.free(tensor)));
@@ -62,6 +62,7 @@ fn random_launches_on_two_streams_keep_their_data() {
                 }
             }
         }
+        assert!(driver.pinned_memory().peak <= 16 * PAGE, "{:?}", driver.pinned_memory());
         drop(other);
         program.finish(&driver);
     }
@@ -88,15 +89,48 @@ fn a_steady_step_that_fits_makes_no_mapping_call_and_no_wait() {
 }
 
 #[test]
+fn host_pages_change_hands_with_no_driver_call() {
+    let driver = driver("");
+    let mut program = Program::new(builder(Backend::Cuda, 40).host_limit(40 * PAGE));
+    let mut weights = weights(&mut program, 20);
+    (0..4).for_each(|_| program.train(&mut weights, PAGE * 5 / 2));
+    let saved = program.manager.stats().bytes_to_host;
+    (0..8).for_each(|_| program.train(&mut weights, PAGE * 5 / 2));
+    assert!(program.manager.stats().bytes_to_host - saved > 4 * 40 * PAGE);
+    assert!(driver.calls_of("cuMemHostRegister_v2").len() <= 40);
+    assert_eq!(driver.calls_of("cuMemHostUnregister").len(), 0);
+    program.finish(&driver);
+}
+
+#[test]
+fn host_pages_are_made_ahead_of_need_and_within_the_limit() {
+    const LARGE: u64 = 2 << 20;
+    let driver = driver("");
+    let settings = builder(Backend::Cuda, 0).page_size(LARGE).budget(4 * LARGE);
+    let mut program = Program::new(settings.host_limit(31 * LARGE));
+    let tensors: Vec<_> = (0..21).map(|_| program.filled(LARGE)).collect();
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
+    while program.manager.stats().host_bytes < 30 * LARGE {
+        assert!(std::time::Instant::now() < deadline, "{:?}", program.manager.stats());
+        std::thread::yield_now();
+    }
+    assert_eq!(driver.pinned_memory().peak, 30 * LARGE);
+    for mut tensor in tensors {
+        program.run(1, &mut [(&mut tensor, Use::Read)]);
+    }
+    program.finish(&driver);
+}
+
+#[test]
 fn a_launch_larger_than_the_budget_runs_with_the_rest_in_place() {
     let driver = driver("");
-    let mut program = Program::new(builder(Backend::Cuda, 8).host_limit(13 * PAGE));
+    let mut program = Program::new(builder(Backend::Cuda, 8).host_limit(14 * PAGE));
     let mut large = program.filled(20 * PAGE);
     (0..3).for_each(|_| program.run(1, &mut [(&mut large, Use::Write)]));
     assert_eq!(program.manager.stats().in_place_maps, 12);
     let error = program.try_alloc(1).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::OutOfHostMemory);
-    assert!(error.to_string().contains("limit of 832 KiB"), "{error}");
+    assert!(error.to_string().contains("limit of 896 KiB"), "{error}");
     program.finish(&driver);
 }
 

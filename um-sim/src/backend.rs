@@ -255,11 +255,6 @@ unsafe impl Backend for SimBackend {
         self.machine()?.frames(frame).create(frame)
     }
 
-    fn commit(&self, page: Span) -> Result<()> {
-        // The store is sparse, and gets its memory when it is touched.
-        self.machine()?.region(page).map(drop)
-    }
-
     fn decommit(&self, page: Span) -> Result<()> {
         self.machine()?.decommit(page)
     }

@@ -6,12 +6,13 @@
 //! Buffers live in *regions*. A region has up to three kinds of address:
 //!
 //! - a *window* for each device, where frames and in-place host pages are mapped for kernels;
-//! - a *host address*, where committed host pages are always readable and writable, for views;
+//! - a *host address*, where the host pages under a view are readable and writable;
 //! - on back ends that have one, a *unified address* that anyone may use with no lease or view.
 
 mod file;
 mod quota;
 mod step;
+mod stock;
 mod stream;
 
 use std::any::Any;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Weak};
 pub use file::FileRange;
 pub use quota::Quota;
 pub use step::{Backing, Frame, Locations, RegionId, Span, Step};
+pub use stock::HostSlots;
 pub use stream::{Block, Fence, Queue, Signal, Stall, Stream};
 
 use crate::{Advice, Device, Location, Result};
@@ -72,7 +74,7 @@ pub struct Setup {
 /// Where a region's bytes are when they are on no device.
 #[derive(Clone, Debug)]
 pub enum Home {
-    /// Host pages that the back end commits one at a time.
+    /// Host pages, which come and go one at a time.
     Pages,
     /// A range of a file, never written.
     File(Arc<FileRange>),
@@ -116,7 +118,7 @@ pub trait FaultHandler: Send + Sync {
 ///
 /// [`execute`](Self::execute) is called by one thread at a time, in the order of the steps. Every
 /// other method may be called by any thread at any time, some under the manager's lock, so
-/// [`create_frame`](Self::create_frame) and [`commit`](Self::commit) must not wait for kernels or
+/// [`create_frame`](Self::create_frame) and [`decommit`](Self::decommit) must not wait for kernels or
 /// for `execute`. A call that fails must leave everything as it was, or so that repeating the call
 /// completes it. Dropping the back end waits for its work and frees all that it still holds.
 ///
@@ -158,17 +160,20 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// Reserves addresses for `bytes` (above 0), rounded up to whole pages. It commits no memory.
     fn reserve(&self, region: RegionId, bytes: u64, home: Home) -> Result<Addresses>;
 
-    /// Frees a region, with any host pages still committed. Its steps and kernels have finished.
+    /// Frees a region, with any host memory still at its addresses. Its steps and kernels have finished.
     fn release(&self, region: RegionId);
 
     /// Allocates a frame. [`OutOfDeviceMemory`](crate::ErrorKind::OutOfDeviceMemory) makes the
     /// engine go on with the frames that it has.
     fn create_frame(&self, frame: Frame) -> Result<()>;
 
-    /// Backs one page of a [`Home::Pages`] region with host memory, of any content.
-    fn commit(&self, page: Span) -> Result<()>;
+    /// Where host pages come from, unless they get their memory by being touched.
+    fn host_slots(&self) -> Option<&dyn HostSlots> {
+        None
+    }
 
-    /// Frees the host memory of a page that nothing uses.
+    /// Takes its host memory from a page of a [`Home::Pages`] region. No later step uses that memory
+    /// for the page, though with [`host_slots`](Self::host_slots) earlier ones may be under way.
     fn decommit(&self, page: Span) -> Result<()>;
 
     /// Starts a step, ordered after the fences in `after`. Returns a fence that implies them, or

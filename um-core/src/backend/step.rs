@@ -223,7 +223,6 @@ pub enum Step {
     },
     /// Frees a frame that is unmapped, once the fences in `after` have passed.
     DestroyFrame(Frame),
-    /// The engine has done with a host page. The manager handles this step, through
-    /// [`Backend::decommit`](super::Backend::decommit), and does not pass it on.
+    /// The engine has done with a host page. The manager handles this step, and does not pass it on.
     ReleaseHost(Span),
 }

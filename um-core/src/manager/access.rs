@@ -3,9 +3,9 @@
 use std::sync::{OnceLock, Weak};
 
 use super::hazards::Fences;
-use super::host_pages::over_limit;
 use super::lifetimes::Leftover;
 use super::shared::{Locked, Shared, State};
+use super::stock::over_limit;
 use crate::backend::{DriverPaging, Fault, FaultHandler, Span, Stream};
 use crate::engine::{Input, Ranges, RegionKind};
 use crate::{Access, Advice, Device, Error, ErrorKind, Location, Residence, Result, Stats};
@@ -116,6 +116,7 @@ impl Shared {
             let mut fences = Fences::new();
             self.mover.hazards().collect(span, access.writes(), None, &mut fences);
             self.wait_for(&mut state, &fences)?;
+            self.unlocked(&mut state, || self.memory.stock.show(span))?;
             let Some(turns) = self.turns() else { return Ok(()) };
             self.quiesce(&mut state)?;
             self.unlocked(&mut state, || turns.begin_view(span))

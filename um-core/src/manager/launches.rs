@@ -20,6 +20,7 @@ impl Shared {
             drop(state);
             return self.end_heap(&region).and(Err(error));
         }
+        self.memory.stock.add_heap(region.span.region());
         self.mover.hazards().heap = Some(PageHazards::new(region.span, self.page_bytes()));
         Ok(region)
     }

@@ -89,6 +89,7 @@ impl Shared {
         let mut state = self.lock()?;
         let region = self.reserve(&mut state, bytes, kind, home)?;
         state.watchers.add(region.span);
+        self.memory.stock.add_outer(region.span.region());
         if kind == RegionKind::File {
             self.mover.add_file(region.span.region());
         }
@@ -185,7 +186,7 @@ impl Shared {
         state.or_later(idle, || Leftover::Region(region.clone()))?;
         self.mover.forget(whole);
         state.allocator.remove_region(id);
-        self.memory.host_pages.lock().forget(id);
+        self.memory.stock.forget(id);
         self.unlocked(state, || {
             self.backend.release(id);
             Ok(())

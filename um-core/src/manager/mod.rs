@@ -6,7 +6,6 @@ mod config;
 mod hazards;
 mod health;
 mod heap;
-mod host_pages;
 mod launches;
 mod lifetimes;
 mod mover;
@@ -14,6 +13,7 @@ mod page_hazards;
 mod recording;
 mod reentry;
 mod shared;
+mod stock;
 mod supply;
 mod waits;
 mod watchers;
@@ -34,10 +34,10 @@ pub(crate) use self::shared::Shared;
 use self::access::FaultRelay;
 use self::allocator::Allocator;
 use self::health::Health;
-use self::host_pages::HostPages;
 use self::mover::Mover;
 use self::recording::Recording;
 use self::shared::State;
+use self::stock::Stock;
 use self::supply::Memory;
 use crate::backend::{Backend, FaultHandler, Quota, Setup, Stream};
 use crate::engine::{Engine, Input};
@@ -84,8 +84,8 @@ impl Manager {
 
         let backend: Arc<dyn Backend> = backend.into();
         let abilities = backend.capabilities();
-        let host_pages = Mutex::new(HostPages::new(page_bytes, config.host_limit));
-        let (memory, health) = (Arc::new(Memory { host_pages, pinned }), Arc::<Health>::default());
+        let stock = Stock::new(backend.clone(), page_bytes, config.host_limit);
+        let (memory, health) = (Arc::new(Memory { stock, pinned }), Arc::<Health>::default());
         let shared = Arc::new(Shared {
             state: Mutex::new(State {
                 engine,
@@ -255,7 +255,7 @@ impl Manager {
         let shared = self.shared();
         let state = shared.enter_or_panic();
         Stats {
-            host_bytes: shared.memory.host_pages.lock().bytes(),
+            host_bytes: shared.memory.stock.bytes(),
             pinned_bytes: shared.memory.pinned.used(),
             ignored_hints: state.watchers.ignored_hints
                 + shared.backend.driver_paging().map_or(0, |paging| paging.ignored_hints()),
@@ -328,6 +328,7 @@ impl Drop for Owner {
         if let Some(mover) = self.mover.take() {
             let _ = mover.join();
         }
+        shared.memory.stock.close();
         // A fault's service thread may still hold a reference, and must not be the one to drop the
         // back end that it belongs to.
         while Arc::strong_count(shared) > 1 {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::hazards::{Fences, Hazards};
+use super::hazards::{Fences, Hazards, wait_for};
 use super::health::Health;
 use super::supply::Memory;
 use crate::backend::{Backend, Backing, Fence, RegionId, Span, Step};
@@ -176,15 +176,37 @@ impl Mover {
 
     fn execute(&self, step: &Step, after: &Fences) -> Result<Option<Fence>> {
         let _span = tracing::trace_span!("step", ?step).entered();
-        if let Step::ReleaseHost(page) = *step {
-            self.memory.host_pages.lock().release(page, after.clone(), &*self.backend);
-            return Ok(None);
+        let mut after = after.clone();
+        match *step {
+            Step::ReleaseHost(page) => {
+                self.memory.stock.release(page, &after);
+                return Ok(None);
+            }
+            Step::Copy { span, to: Location::Host, .. }
+            | Step::Zero { span, at: Location::Host } => {
+                self.memory.stock.bind(span, &mut after)?;
+            }
+            Step::Map { span, ref backing, .. } => {
+                let pages = span.split(self.page_bytes).zip(backing);
+                let mut in_place = pages.filter(|(_, backing)| **backing == Backing::Host);
+                in_place.try_for_each(|(page, _)| self.prepare_in_place(page))?;
+            }
+            _ => {}
         }
-        let fence = self.backend.execute(step, after)?;
+        let fence = self.backend.execute(step, &after)?;
         if matches!(step, Step::DestroyFrame(frame) if frame.staged) {
             self.memory.pinned.give_back(self.page_bytes);
         }
         Ok(fence)
+    }
+
+    /// A kernel may write the page with no step before it, so its slot's earlier users must end here.
+    fn prepare_in_place(&self, page: Span) -> Result<()> {
+        let mut earlier_users = Fences::new();
+        self.memory.stock.bind(page, &mut earlier_users)?;
+        wait_for(&earlier_users)?;
+        let users = self.hazards().all(page);
+        self.memory.stock.make_mappable(page, &users)
     }
 
     /// Notes that copies from this region's home can fail.

@@ -127,7 +127,7 @@ impl Shared {
     }
 
     /// Like `apply`, for an input that may need host memory. Freed memory counts against the limits
-    /// until its last users have finished, so a refusal is final only after waiting for them.
+    /// until its release has run, so a refusal is final only after waiting for that.
     /// `prepare` runs right before each attempt, and may unlock the state to wait.
     pub(super) fn apply_patiently(
         &self,
@@ -139,8 +139,6 @@ impl Shared {
         match self.apply(state, input) {
             Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
                 self.drain(state)?;
-                let last_users = self.memory.host_pages.lock().last_users();
-                self.wait_for(state, &last_users)?;
                 prepare(state)?;
                 self.apply(state, input)
             }

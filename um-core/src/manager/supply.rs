@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::host_pages::HostPages;
+use super::stock::Stock;
 use super::waits::Stopwatch;
 use crate::backend::{Backend, Frame, Quota, Span};
 use crate::engine::Supply;
@@ -13,8 +11,7 @@ use crate::{Error, ErrorKind, Result, format_size};
 
 /// The host memory that the engine asks for, and the mover gives back.
 pub(super) struct Memory {
-    /// Locked after the manager's state, or alone.
-    pub host_pages: Mutex<HostPages>,
+    pub stock: Arc<Stock>,
     pub pinned: Arc<Quota>,
 }
 
@@ -71,6 +68,6 @@ impl Supply for Machine<'_> {
     }
 
     fn host_page(&mut self, page: Span) -> Result<()> {
-        self.answer(|this| this.memory.host_pages.lock().commit(page, this.backend))
+        self.answer(|this| this.memory.stock.promise(page))
     }
 }

@@ -101,10 +101,6 @@ unsafe impl Backend for Heap {
         Ok(())
     }
 
-    fn commit(&self, _page: Span) -> Result<()> {
-        Ok(())
-    }
-
     fn decommit(&self, _page: Span) -> Result<()> {
         Ok(())
     }

@@ -185,10 +185,6 @@ unsafe impl Backend for ManagedBackend {
         Ok(())
     }
 
-    fn commit(&self, _page: Span) -> Result<()> {
-        Ok(())
-    }
-
     fn decommit(&self, _page: Span) -> Result<()> {
         Ok(())
     }

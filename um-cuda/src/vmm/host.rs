@@ -1,129 +1,161 @@
-//! A region's own host pages, pinned one at a time behind one permanent address.
+//! The slots of pinned host memory, and which page has each.
+//!
+//! Copies use a slot's own address, so it changes pages with no driver call. It is mapped at a
+//! page's host address only for a view, and that mapping stays until either is needed for another.
 
-use std::mem::ManuallyDrop;
-
-use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use um_core::{Error, ErrorKind, Result};
+use smallvec::SmallVec;
+use um_core::backend::{HostSlots, RegionId, Span};
+use um_core::{Error, Result};
 
-use super::memory::{Memory, Reservation, Rights};
-use crate::driver::{cu, on_host, twice};
+use super::CudaBackend;
+use super::slot::{Maker, Slot};
 
-/// The callers make a context current for every call here, dropping included.
+#[derive(Default)]
 pub(super) struct HostPages {
-    page_bytes: u64,
-    /// By offset. The memory is `None` for a registered page.
-    pages: Mutex<FxHashMap<u64, Option<Memory>>>,
-    /// Never freed while it has pages: such addresses must not be handed out again.
-    space: ManuallyDrop<Space>,
+    shown: Mutex<Shown>,
+    table: Mutex<Table>,
+    pub maker: Maker,
 }
 
-enum Space {
-    /// The driver's host memory, which can be mapped in a window too.
-    Driver { addresses: Reservation, node: i32, rights: Rights },
-    /// Ordinary memory that is registered, for drivers without the former.
-    Registered(MmapRaw),
+#[derive(Default)]
+struct Table {
+    slots: FxHashMap<u32, Slot>,
+    /// By the engine's address of their page.
+    attached: FxHashMap<u64, u32>,
+}
+
+/// The slots that are mapped at host addresses.
+#[derive(Default)]
+struct Shown {
+    by_address: FxHashMap<u64, u32>,
+    by_slot: FxHashMap<u32, u64>,
 }
 
 impl HostPages {
-    pub fn in_driver(bytes: u64, page_bytes: u64, node: i32, rights: Rights) -> Result<Self> {
-        let space = Space::Driver { addresses: Reservation::new(bytes, page_bytes)?, node, rights };
-        Ok(Self { page_bytes, pages: Mutex::default(), space: ManuallyDrop::new(space) })
+    pub fn new(maker: Maker) -> Self {
+        Self { maker, ..Self::default() }
     }
 
-    pub fn registered(bytes: u64, page_bytes: u64) -> Result<Self> {
-        let mapping = MmapOptions::new().len(bytes as usize).no_reserve_swap().map_anon().map_err(
-            |cause| {
-                Error::with_source(
-                    ErrorKind::OutOfHostMemory,
-                    "cannot reserve host addresses",
-                    cause,
-                )
-            },
-        )?;
-        Ok(Self {
-            page_bytes,
-            pages: Mutex::default(),
-            space: ManuallyDrop::new(Space::Registered(mapping.into())),
-        })
+    fn with_slot<T>(&self, part: Span, read: impl FnOnce(&Slot) -> T) -> Option<T> {
+        let table = self.table.lock();
+        let page = part.start & !(self.maker.page_bytes - 1);
+        table.slots.get(table.attached.get(&page)?).map(read)
     }
 
-    pub fn address(&self) -> u64 {
-        match &*self.space {
-            Space::Driver { addresses, .. } => addresses.base,
-            Space::Registered(mapping) => mapping.as_ptr() as u64,
+    /// The driver's handle for a page's memory, if it is mappable.
+    pub fn handle(&self, page: Span) -> Option<u64> {
+        self.with_slot(page, Slot::handle)?
+    }
+
+    /// Cuts `span` into the parts that one copy can cover, each with its address.
+    pub fn parts(&self, span: Span) -> Result<SmallVec<[(Span, u64); 4]>> {
+        let mut parts = SmallVec::<[(Span, u64); 4]>::new();
+        let mut last_block = None;
+        for part in span.split(self.maker.page_bytes) {
+            let slot = self.with_slot(part, |slot| (slot.address(), slot.block()));
+            let (start, block) =
+                slot.ok_or_else(|| Error::invalid(format!("{part:?} has no host page")))?;
+            let address = start + part.start % self.maker.page_bytes;
+            match parts.last_mut() {
+                Some((last, at)) if Some(block) == last_block && *at + last.len() == address => {
+                    last.end = part.end;
+                }
+                _ => parts.push((part, address)),
+            }
+            last_block = Some(block);
         }
+        Ok(parts)
     }
 
-    /// Whether one copy may cover several pages. It may not cover several registrations.
-    pub fn is_seamless(&self) -> bool {
-        matches!(*self.space, Space::Driver { .. })
+    pub fn detach(&self, page: Span) {
+        self.table.lock().attached.remove(&page.start);
     }
 
-    /// The driver's handle for a committed page.
-    pub fn handle(&self, offset: u64) -> Option<u64> {
-        Some(self.pages.lock().get(&offset)?.as_ref()?.0)
-    }
-
-    pub fn commit(&self, offset: u64) -> Result<()> {
-        let (address, bytes) = (self.address() + offset, self.page_bytes as usize);
-        let memory = match &*self.space {
-            Space::Driver { node, rights, .. } => {
-                let memory = Memory::host(self.page_bytes, *node)?;
-                // SAFETY: the address is one of our reserved pages, and has no mapping.
-                unsafe { cu!(cuMemMap(address, bytes, 0, memory.0, 0)) }.map_err(on_host)?;
-                if let Err(error) = rights.grant(address, self.page_bytes) {
-                    // SAFETY: the mapping was just made, and nothing has used it.
-                    let _ = twice(|| unsafe { cu!(cuMemUnmap(address, bytes)) });
-                    return Err(on_host(error));
-                }
-                Some(memory)
-            }
-            Space::Registered(_) => {
-                // SAFETY: the page is part of our mapping, and is unregistered before that goes.
-                unsafe {
-                    cu!(cuMemHostRegister_v2(address as _, bytes, CU_MEMHOSTREGISTER_PORTABLE))
-                }
-                .map_err(on_host)?;
-                None
-            }
-        };
-        self.pages.lock().insert(offset, memory);
+    fn hide(&self, shown: &mut Shown, slot: u32) -> Result<()> {
+        if let Some(&address) = shown.by_slot.get(&slot) {
+            // SAFETY: the slot is shown there for a page that has lost it, so no view is open.
+            unsafe { self.maker.hide(address) }?;
+            shown.by_slot.remove(&slot);
+            shown.by_address.remove(&address);
+        }
         Ok(())
     }
 
-    /// Frees a page that nothing uses.
-    pub fn decommit(&self, offset: u64) -> Result<()> {
-        let (address, bytes) = (self.address() + offset, self.page_bytes as usize);
-        // SAFETY: the page is committed, and no view, copy or kernel uses it.
-        unsafe {
-            match &*self.space {
-                Space::Driver { .. } => cu!(cuMemUnmap(address, bytes))?,
-                Space::Registered(mapping) => {
-                    cu!(cuMemHostUnregister(address as _))?;
-                    let _ = mapping.unchecked_advise_range(
-                        UncheckedAdvice::DontNeed,
-                        offset as usize,
-                        bytes,
-                    );
-                }
-            }
-        }
-        self.pages.lock().remove(&offset);
-        Ok(())
+    /// Detaches the slots of a region, and removes the mappings at its host addresses.
+    pub fn forget(&self, region: RegionId, addresses: std::ops::Range<u64>) -> Result<()> {
+        self.table.lock().attached.retain(|page, _| RegionId::of(*page) != region);
+        let mut shown = self.shown.lock();
+        let inside = shown.by_address.iter().filter(|(address, _)| addresses.contains(address));
+        let slots: Vec<u32> = inside.map(|(_, slot)| *slot).collect();
+        slots.into_iter().try_for_each(|slot| self.hide(&mut shown, slot))
     }
 }
 
-impl Drop for HostPages {
-    fn drop(&mut self) {
-        for offset in self.pages.get_mut().keys().copied().collect::<Vec<_>>() {
-            let _ = twice(|| self.decommit(offset));
+impl CudaBackend {
+    /// Frees a slot's memory, or gives it back.
+    fn free_slot(&self, id: u32, mut slot: Slot) -> Result<(), (Slot, Error)> {
+        let mut free = || {
+            self.host.hide(&mut self.host.shown.lock(), id)?;
+            if let Some(handle) = slot.handle() {
+                self.links.iter().try_for_each(|link| link.windows.lock().unmap_memory(handle))?;
+            }
+            slot.unpin()
+        };
+        free().map_err(|error| (slot, error))
+    }
+}
+
+impl HostSlots for CudaBackend {
+    fn create(&self, slot: u32, mappable: bool) -> Result<()> {
+        let _current = self.enter()?;
+        let made = self.host.maker.make(slot, mappable)?;
+        self.host.table.lock().slots.insert(slot, made);
+        Ok(())
+    }
+
+    fn destroy(&self, id: u32) -> Result<()> {
+        let _current = self.enter()?;
+        let Some(slot) = self.host.table.lock().slots.remove(&id) else { return Ok(()) };
+        self.free_slot(id, slot).map_err(|(slot, error)| {
+            self.host.table.lock().slots.insert(id, slot);
+            error
+        })
+    }
+
+    fn attach(&self, slot: u32, page: Span) {
+        self.host.table.lock().attached.insert(page.start, slot);
+    }
+
+    fn make_mappable(&self, id: u32) -> Result<()> {
+        let _current = self.enter()?;
+        let new = self.host.maker.make(id, true)?;
+        let old = self.host.table.lock().slots.get(&id).map(Slot::address);
+        let old = old.ok_or_else(|| Error::invalid(format!("there is no host slot {id}")))?;
+        let bytes = self.page_bytes as usize;
+        // SAFETY: both are whole slots, and nothing else is using either.
+        unsafe { std::ptr::copy_nonoverlapping(old as *const u8, new.address() as *mut u8, bytes) };
+        let old = self.host.table.lock().slots.insert(id, new);
+        drop(old);
+        Ok(())
+    }
+
+    fn show(&self, id: u32, page: Span) -> Result<()> {
+        let address = self.region(page)?.host.address() + page.offset();
+        let (host, mut shown) = (&self.host, self.host.shown.lock());
+        let earlier = shown.by_address.get(&address).copied();
+        if earlier == Some(id) {
+            return Ok(());
         }
-        if self.pages.get_mut().is_empty() {
-            // SAFETY: this is the field's last use.
-            unsafe { ManuallyDrop::drop(&mut self.space) };
-        }
+        let _current = self.enter()?;
+        earlier.into_iter().chain([id]).try_for_each(|slot| host.hide(&mut shown, slot))?;
+        let slot = host.with_slot(page, |slot| (slot.address(), slot.handle()));
+        let (own, handle) = slot.ok_or_else(|| Error::invalid("the page has no host slot"))?;
+        // SAFETY: the address is a page of the region's host addresses, and has no mapping.
+        unsafe { host.maker.show(own, handle, address) }?;
+        shown.by_address.insert(address, id);
+        shown.by_slot.insert(id, address);
+        Ok(())
     }
 }

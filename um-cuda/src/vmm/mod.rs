@@ -3,6 +3,7 @@
 
 mod host;
 mod memory;
+mod slot;
 mod steps;
 mod window;
 
@@ -13,12 +14,14 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use um_core::backend::{
-    Addresses, Backend, Capabilities, Fence, Frame, Home, RegionId, Setup, Span, Step, Stream,
+    Addresses, Backend, Capabilities, Fence, Frame, Home, HostSlots, RegionId, Setup, Span, Step,
+    Stream,
 };
 use um_core::{Device, Error, ErrorKind, Result};
 
 use self::host::HostPages;
 use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node};
+use self::slot::{Gallery, Maker};
 use self::window::Windows;
 use crate::context::{Current, Gpus};
 use crate::driver::{twice, unavailable};
@@ -33,6 +36,7 @@ const ARENA_BYTES: u64 = 64 << 30;
 pub struct CudaBackend {
     regions: Mutex<FxHashMap<RegionId, Arc<Region>>>,
     frames: Mutex<FxHashMap<u32, Memory>>,
+    host: HostPages,
     links: Vec<Link>,
     homes: Option<Homes>,
     page_bytes: u64,
@@ -66,7 +70,7 @@ struct Region {
 }
 
 enum HostSide {
-    Pages(HostPages),
+    Pages(Gallery),
     Outer(OuterHome),
 }
 
@@ -108,6 +112,7 @@ impl CudaBackend {
         Ok(Self {
             regions: Mutex::default(),
             frames: Mutex::default(),
+            host: HostPages::default(),
             links: Vec::new(),
             homes: None,
             page_bytes: 0,
@@ -128,27 +133,6 @@ impl CudaBackend {
         region
             .filter(|region| span.offset() + span.len() <= region.bytes)
             .ok_or_else(|| Error::invalid(format!("{span:?} is in no region")))
-    }
-
-    fn host_pages(&self, bytes: u64) -> Result<HostPages> {
-        let Some(node) = self.host_node else {
-            return HostPages::registered(bytes, self.page_bytes);
-        };
-        let devices = self.gpus.all.iter().map(|gpu| on_device(gpu.ordinal));
-        HostPages::in_driver(
-            bytes,
-            self.page_bytes,
-            node,
-            Rights::new(devices.chain([on_node(node)])),
-        )
-    }
-
-    fn with_pages(&self, page: Span, call: impl FnOnce(&HostPages) -> Result<()>) -> Result<()> {
-        let _current = self.enter()?;
-        match &self.region(page)?.host {
-            HostSide::Pages(pages) => call(pages),
-            HostSide::Outer(_) => Err(Error::invalid(format!("{page:?} has no host pages"))),
-        }
     }
 }
 
@@ -182,6 +166,9 @@ unsafe impl Backend for CudaBackend {
     fn start(&mut self, setup: Setup) -> Result<()> {
         (self.page_bytes, self.synchronous) = (setup.page_bytes, setup.synchronous);
         self.homes = Some(Homes::new(&self.gpus.get(Device(0)).context, &setup.pinned));
+        let devices = self.gpus.all.iter().map(|gpu| on_device(gpu.ordinal));
+        let driver = self.host_node.map(|node| (node, Rights::new(devices.chain([on_node(node)]))));
+        self.host = HostPages::new(Maker::new(setup.page_bytes, driver));
         for gpu in &self.gpus.all {
             // Peers copy from each other's windows.
             let users =
@@ -212,7 +199,7 @@ unsafe impl Backend for CudaBackend {
             .map(|_| Reservation::new(bytes, self.page_bytes))
             .collect::<Result<_>>()?;
         let host = match home {
-            Home::Pages => HostSide::Pages(self.host_pages(bytes)?),
+            Home::Pages => HostSide::Pages(self.host.maker.gallery(bytes)?),
             Home::File(file) => HostSide::Outer(homes.file(file, len)?),
             Home::Adopted(address) => HostSide::Outer(homes.adopted(address as u64, len)?),
         };
@@ -228,7 +215,8 @@ unsafe impl Backend for CudaBackend {
     fn release(&self, id: RegionId) {
         let Some(region) = self.regions.lock().remove(&id) else { return };
         let _current = self.enter();
-        let mut unmapped = true;
+        let shown = region.host.address()..region.host.address() + region.bytes;
+        let mut unmapped = twice(|| self.host.forget(id, shown.clone())).is_ok();
         for (link, window) in self.links.iter().zip(&region.windows) {
             let _current = link.outward.context.enter();
             let mut windows = link.windows.lock();
@@ -239,9 +227,12 @@ unsafe impl Backend for CudaBackend {
         }
         if unmapped {
             drop(region);
-        } else if let Some(Region { windows, .. }) = Arc::into_inner(region) {
+        } else if let Some(Region { host, windows, .. }) = Arc::into_inner(region) {
             // Addresses that still have mappings must never be handed out again.
             std::mem::forget(windows);
+            if matches!(host, HostSide::Pages(_)) {
+                std::mem::forget(host);
+            }
         }
     }
 
@@ -259,17 +250,13 @@ unsafe impl Backend for CudaBackend {
         Ok(())
     }
 
-    fn commit(&self, page: Span) -> Result<()> {
-        self.with_pages(page, |pages| pages.commit(page.offset()))
+    fn host_slots(&self) -> Option<&dyn HostSlots> {
+        Some(self)
     }
 
     fn decommit(&self, page: Span) -> Result<()> {
-        self.with_pages(page, |pages| {
-            if let Some(handle) = pages.handle(page.offset()) {
-                self.links.iter().try_for_each(|link| link.windows.lock().unmap_memory(handle))?;
-            }
-            pages.decommit(page.offset())
-        })
+        self.host.detach(page);
+        Ok(())
     }
 
     fn execute(&self, step: &Step, after: &[Fence]) -> Result<Option<Fence>> {
@@ -322,5 +309,6 @@ impl Drop for CudaBackend {
             self.release(id);
         }
         self.frames.get_mut().clear();
+        self.host = HostPages::default();
     }
 }

@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+use smallvec::smallvec;
 use um_core::backend::{Backend, Backing, Fence, Frame, Span, Step};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
@@ -91,7 +92,7 @@ impl CudaBackend {
     fn memories(&self, region: &Region, span: Span, backing: &[Backing]) -> Result<Vec<u64>> {
         let handle = |(backing, page): (&Backing, Span)| match (backing, &region.host) {
             (Backing::Frame(frame), _) => self.frames.lock().get(&frame.id).map(|memory| memory.0),
-            (Backing::Host, HostSide::Pages(pages)) => pages.handle(page.offset()),
+            (Backing::Host, HostSide::Pages(_)) => self.host.handle(page),
             (Backing::Host, HostSide::Outer(_)) => None,
         };
         let memories: Option<_> =
@@ -121,33 +122,30 @@ impl CudaBackend {
             (Location::Device(from), _) => &self.links[from.0].outward,
             _ => return Err(Error::invalid("a copy has a device at one end")),
         };
-        let address = |at: Location, span: Span| match at {
-            Location::Host => region.host.address() + span.offset(),
-            Location::Device(device) => region.window(device, span),
-        };
-        let longest = match (&region.host, from, to) {
-            (HostSide::Outer(home), Location::Host, _) => {
+        let parts = match (&region.host, from, to) {
+            (HostSide::Outer(home), Location::Host, Location::Device(to)) => {
                 // SAFETY: the engine has mapped the device's side, and `after` has every earlier user.
-                return unsafe { home.copy_in(offset, address(to, span), bytes, lane, after) };
+                return unsafe {
+                    home.copy_in(offset, region.window(to, span), bytes, lane, after)
+                };
             }
-            (HostSide::Outer(home), _, Location::Host) => {
+            (HostSide::Outer(home), Location::Device(from), Location::Host) => {
                 // SAFETY: as above.
-                return unsafe { home.copy_out(address(from, span), offset, bytes, lane, after) };
+                return unsafe {
+                    home.copy_out(region.window(from, span), offset, bytes, lane, after)
+                };
             }
-            (HostSide::Pages(pages), ..) if !pages.is_seamless() => self.page_bytes,
-            _ => 1 << 62,
+            (_, Location::Device(_), Location::Device(_)) => smallvec![(span, 0)],
+            _ => self.host.parts(span)?,
         };
         lane.run(after, |stream| {
-            span.split(longest).try_for_each(|part| {
-                // SAFETY: as above, and the engine has committed the host's side.
-                unsafe {
-                    cu!(cuMemcpyAsync(
-                        address(to, part),
-                        address(from, part),
-                        part.len() as usize,
-                        stream
-                    ))
-                }
+            parts.into_iter().try_for_each(|(part, on_host)| {
+                let [to, from] = [to, from].map(|at| match at {
+                    Location::Host => on_host,
+                    Location::Device(device) => region.window(device, part),
+                });
+                // SAFETY: as above, and the host's side is the slot that the page has.
+                unsafe { cu!(cuMemcpyAsync(to, from, part.len() as usize, stream)) }
             })
         })
     }
@@ -156,8 +154,14 @@ impl CudaBackend {
         let region = self.region(span)?;
         let Location::Device(device) = at else {
             after.iter().try_for_each(|fence| fence.wait())?;
-            // SAFETY: the engine has committed the bytes, and their last users have ended.
-            unsafe { zero_host(region.host.address() + span.offset(), span.len()) };
+            let parts = match &region.host {
+                HostSide::Pages(_) => self.host.parts(span)?,
+                HostSide::Outer(home) => smallvec![(span, home.address + span.offset())],
+            };
+            for (part, address) in parts {
+                // SAFETY: this is the host side of the bytes, and their last users have ended.
+                unsafe { zero_host(address, part.len()) };
+            }
             return Ok(None);
         };
         let address = region.window(device, span);

@@ -13,13 +13,18 @@ use crate::{Error, ErrorKind, Location, Result, format_size};
 impl Engine {
     /// How many more host pages the heap may have.
     pub(super) fn host_room(&self) -> u64 {
-        (self.heap.host_limit >> self.page_shift).saturating_sub(self.heap.host_pages as u64)
+        self.most_host_pages().saturating_sub(self.heap.host_pages as u64)
+    }
+
+    /// One page of the limit is the back end's, to make a host page fit for mapping in place.
+    fn most_host_pages(&self) -> u64 {
+        (self.heap.host_limit >> self.page_shift).saturating_sub(1)
     }
 
     /// Refuses this many more live pages if there might be nowhere to keep them.
     pub(super) fn admit(&self, pages: u64) -> Result<()> {
         let frames = self.pools[DEVICE.0].capacity as u64;
-        let room = (self.heap.host_limit >> self.page_shift).saturating_sub(1);
+        let room = self.most_host_pages().saturating_sub(1);
         if pages > 0 && self.heap.live_pages as u64 + pages > frames.saturating_add(room) {
             return Err(self.over_host_limit(pages));
         }
