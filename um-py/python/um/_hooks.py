@@ -1,17 +1,19 @@
 """The allocator hooks that the extension module exports to PyTorch and CuPy."""
 
 import ctypes
+from collections.abc import Callable
+from typing import TypeVar
 
 from . import _core
 from ._errors import InvalidInputError, UnavailableError
 from ._manager import Manager
 from ._numbers import Size
 
-LIBRARY = _core.__file__
+Memory = TypeVar("Memory")
 
 
 def address(hook: str) -> int:
-    return ctypes.cast(getattr(ctypes.CDLL(LIBRARY), hook), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(ctypes.CDLL(_core.__file__), hook), ctypes.c_void_p).value or 0
 
 
 def last_error() -> str:
@@ -37,3 +39,28 @@ def serve(manager: Manager) -> None:
         why = manager._core.fallback or "the manager is on sim"
         raise UnavailableError(f"a framework's allocator needs a GPU: {why}")
     manager._core.serve_hooks()
+
+
+def allocate_after_reclaiming(
+    manager: Manager,
+    ordinal: int,
+    size: int,
+    *,
+    allocate: Callable[[], Memory | None],
+    cached: Callable[[], tuple[int, int]],
+    give_back: Callable[[], None],
+) -> Memory | None:
+    """Allocates for a framework's pool, which gives its freed blocks back before the host is used.
+
+    `cached` gives the bytes of the pool's blocks that are in use, and of those that are free.
+    """
+    budget = manager.budget(ordinal)
+    if manager.stats().resident_bytes + size > budget:
+        used, free = cached()
+        # Where the host is needed anyway, a few free blocks are worth more than making them anew.
+        if free and (used + size <= budget or free > used // 4):
+            give_back()
+    if (memory := allocate()) is None and cached()[1]:
+        give_back()
+        memory = allocate()
+    return memory
