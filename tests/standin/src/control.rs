@@ -3,11 +3,10 @@
 //! The driver's state belongs to the process. A [`Session`] has it alone and starts afresh; any
 //! number of [`Shared`] holders use the default settings side by side.
 
-use std::sync::Arc;
+use std::thread::ThreadId;
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::driver::kernel::Kernel;
 use crate::driver::{self, queue, table};
 use crate::{Code, Fault, Launch};
 
@@ -23,6 +22,17 @@ pub struct Call {
     pub args: Vec<u64>,
     /// What it returned.
     pub result: Code,
+}
+
+/// A call that held its thread up for work which the host had not yet seen finish.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wait {
+    /// The exported name.
+    pub call: &'static str,
+    /// Who made it.
+    pub thread: ThreadId,
+    /// Whether a kernel was among that work.
+    pub for_kernel: bool,
 }
 
 /// Memory in use.
@@ -94,9 +104,7 @@ pub fn register_kernel(
     param_bytes: &[usize],
     body: impl Fn(&Launch) -> Result<(), Fault> + Send + Sync + 'static,
 ) {
-    let kernel =
-        Kernel { name: name.into(), param_bytes: param_bytes.into(), body: Box::new(body) };
-    driver::lock().kernels.insert(name.into(), Arc::new(kernel));
+    driver::lock().add_kernel(name, param_bytes, Box::new(body));
 }
 
 /// Use of the driver with its default settings, beside other tests.
@@ -166,9 +174,16 @@ impl Session {
         driver::lock().log.iter().filter(wanted).cloned().collect()
     }
 
-    /// Empties the call log.
+    /// The calls that waited, oldest first; at most the last 100,000.
+    pub fn host_waits(&self) -> Vec<Wait> {
+        driver::lock().waits.iter().cloned().collect()
+    }
+
+    /// Empties the logs of calls and of waits.
     pub fn clear_calls(&self) {
-        driver::lock().log.clear();
+        let mut d = driver::lock();
+        d.log.clear();
+        d.waits.clear();
     }
 
     /// Removes and returns the violations so far.

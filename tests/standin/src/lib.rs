@@ -21,9 +21,9 @@ mod driver;
 mod loader;
 
 pub use code::Code;
-pub use control::{Call, Failure, Session, Shared, Usage, register_kernel, session, shared};
+pub use control::{Call, Failure, Session, Shared, Usage, Wait, register_kernel, session, shared};
 pub use driver::kernel::{Fault, Launch};
-pub use loader::{install, install_without, library_dir, library_dir_without};
+pub use loader::{compile_c, install, install_without, library_dir, library_dir_without};
 
 /// The byte that fills new and discarded memory.
 pub const POISON: u8 = 0xA5;

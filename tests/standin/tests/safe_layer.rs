@@ -55,6 +55,7 @@ fn a_missing_fence_shows_poison() {
         assert_eq!((0..100).position(|_| event.is_complete()), Some(7));
         assert_eq!(driver.leaks().len(), 4);
     }
+    assert_eq!(driver.take_violations().len(), 1, "the race is reported too");
     driver.assert_clean();
 }
 

@@ -54,6 +54,7 @@ impl Param for Location {
 }
 
 /// A pointer that the driver reads.
+#[repr(transparent)]
 #[derive(Clone, Copy)]
 pub(super) struct In<T>(*const T);
 
@@ -70,6 +71,10 @@ impl<T: Copy> In<T> {
         }
         // SAFETY: see the module's comment; handlers index only as far as the caller's count.
         Ok(unsafe { self.0.add(index as usize).read_unaligned() })
+    }
+
+    pub fn cast<U>(self) -> In<U> {
+        In(self.0.cast())
     }
 
     pub fn list(self, count: u64) -> Outcome<Vec<T>> {
@@ -150,4 +155,4 @@ macro_rules! handlers {
         handlers!($($rest)*);
     };
 }
-handlers!(A B C D E F G H I J K);
+handlers!(A B C D E F G H I J K L);

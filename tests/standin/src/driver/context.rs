@@ -136,13 +136,18 @@ pub(super) fn get_current(_: &mut Driver, out: Out<u64>) -> Outcome {
     out.put(current())
 }
 
-pub(super) fn get_device(d: &mut Driver, out: Out<i32>) -> Outcome {
-    out.put(d.contexts.get(&current()).ok_or(Code::INVALID_CONTEXT)?.device as i32)
+/// A null handle means the current context.
+pub(super) fn get_device(d: &mut Driver, out: Out<i32>, handle: u64) -> Outcome {
+    let handle = if handle == 0 { current() } else { handle };
+    out.put(d.contexts.get(&handle).ok_or(Code::INVALID_CONTEXT)?.device as i32)
 }
 
-pub(super) fn synchronize(d: &mut Driver) -> Outcome {
-    queue::finish_all(d, Some(current()));
-    d.context(current())?.health()
+/// A null handle means the current context.
+pub(super) fn synchronize(d: &mut Driver, handle: u64) -> Outcome {
+    let handle = if handle == 0 { current() } else { handle };
+    d.require_no_capture_in(handle)?;
+    queue::finish_all(d, Some(handle));
+    d.context(handle)?.health()
 }
 
 pub(super) fn enable_peer(d: &mut Driver, peer: u64, flags: u32) -> Outcome {

@@ -1,6 +1,7 @@
 //! Initialisation, versions, error names and the facts about each device.
 
 use std::ffi::c_char;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::Out;
 use super::{Driver, Outcome, State};
@@ -23,7 +24,8 @@ pub(super) fn init(d: &mut Driver, flags: u32) -> Outcome {
     d.require(flags == 0, "cuInit with flags")?;
     d.device(0).map_err(|_| Code::NO_DEVICE)?;
     d.initialized = true;
-    Ok(())
+    super::STARTED_IN.store(std::process::id(), Relaxed);
+    d.load_symbols()
 }
 
 pub(super) fn version(d: &mut Driver, out: Out<u32>) -> Outcome {
@@ -87,6 +89,7 @@ pub(super) fn attribute(d: &mut Driver, out: Out<i32>, attribute: u32, device: i
         6 | 7 => 65535,                           // grid height and depth
         8 | 81 | 97 => 48 << 10,                  // shared memory
         10 => 32,                                 // warp size
+        14 => 512,                                // texture alignment
         16 => 4,                                  // multiprocessors
         15 | 19 | 31 | 41 | 78 | 91 => 1,         // overlap, mapped host memory, unified addresses
         33 => device + 1,                         // PCI bus

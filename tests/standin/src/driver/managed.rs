@@ -156,6 +156,7 @@ pub(super) fn prefetch(
 ) -> Outcome {
     let stream = d.stream(stream)?;
     d.require(flags == 0, "cuMemPrefetchAsync with flags")?;
+    d.require_no_capture(stream, "cuMemPrefetchAsync")?;
     if !d.config.concurrent {
         return Err(Code::INVALID_DEVICE);
     }
@@ -251,6 +252,7 @@ fn batch(
     let stream = d.stream(stream)?;
     let valid = count > 0 && flags == 0 && d.streams[&stream].role != Role::Legacy;
     d.require(valid, "a batch that is empty, has flags or is on the legacy stream")?;
+    d.require_no_capture(stream, "a batch")?;
     supported(d.config.concurrent)?;
     let entries: Vec<_> = lists.0.list(count)?.into_iter().zip(lists.1.list(count)?).collect();
     for &(address, bytes) in &entries {

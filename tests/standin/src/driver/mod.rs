@@ -5,26 +5,37 @@
 
 mod abi;
 mod block;
+mod capture;
 mod context;
 mod copy;
 mod device;
+mod foreign;
+mod functions;
+mod graph;
 pub(crate) mod kernel;
 mod managed;
 mod memory;
+mod module;
+mod order;
+mod pointer;
+mod pool;
 pub(crate) mod queue;
+mod races;
 mod space;
 mod stream;
 pub(crate) mod table;
+mod texture;
 mod vmm;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::config::Config;
-use crate::{Call, Code};
+use crate::{Call, Code, Wait};
 use table::{Function, Needs};
 
 const LOG_LIMIT: usize = 100_000;
@@ -39,10 +50,22 @@ pub(crate) struct State {
     pub violations: Vec<String>,
     pub contexts: BTreeMap<u64, context::Context>,
     pub streams: BTreeMap<u64, queue::Stream>,
-    pub kernels: BTreeMap<String, Arc<kernel::Kernel>>,
+    pub waits: VecDeque<Wait>,
     pub memory: space::Space,
     events: BTreeMap<u64, stream::Event>,
-    modules: BTreeMap<u64, kernel::Module>,
+    programs: module::Programs,
+    /// The address of each variable, by module, device and name.
+    variables: BTreeMap<(u64, usize, String), u64>,
+    textures: BTreeMap<u64, texture::Resource>,
+    pools: BTreeMap<u64, pool::Pool>,
+    graphs: graph::Graphs,
+    captures: BTreeMap<u64, capture::Capture>,
+    order: order::Order,
+    /// For each context, the work of its streams that are gone.
+    destroyed: BTreeMap<u64, order::Clock>,
+    /// The logical time of the work whose race was last reported.
+    last_racer: u64,
+    calls_since_reset: u64,
     initialized: bool,
     /// Logical time, which also numbers handles so that none is ever reused.
     clock: u64,
@@ -52,6 +75,9 @@ pub(crate) struct State {
 
 static STATE: LazyLock<Mutex<State>> =
     LazyLock::new(|| Mutex::new(State { config: Config::from_environment(), ..State::default() }));
+
+/// The process that called `cuInit`, or 0.
+static STARTED_IN: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) fn lock() -> Driver {
     STATE.lock()
@@ -66,8 +92,7 @@ pub(crate) fn reset() {
     *d = State {
         config: Config::from_environment(),
         contexts: old.contexts,
-        kernels: old.kernels,
-        modules: old.modules,
+        programs: old.programs,
         initialized: old.initialized,
         clock: old.clock,
         ..State::default()
@@ -75,22 +100,42 @@ pub(crate) fn reset() {
 }
 
 pub(crate) fn call(function: &Function, words: &[u64]) -> Code {
+    // The driver does not survive a fork, and its lock may be held by a thread that did not either.
+    if function.needs != Needs::Unlogged
+        && ![0, std::process::id()].contains(&STARTED_IN.load(Relaxed))
+    {
+        eprintln!("stand-in driver: {} in a forked process", function.name);
+        return Code::NOT_INITIALIZED;
+    }
     let mut d = lock();
+    queue::take_waits();
     let mut args: Vec<u64> =
         words.iter().zip(&function.widths).map(|(word, mask)| word & mask).collect();
-    let outcome = d.admit(function).and_then(|()| (function.run)(&mut d, &args));
+    let outcome = d.admit(function).and_then(|()| function.run(&mut d, &args));
     let result = outcome.err().unwrap_or(Code::SUCCESS);
     if function.needs != Needs::Unlogged {
         args.append(&mut d.logged_entries);
         if d.config.trace {
             eprintln!("stand-in driver: {}{args:x?} = {}", function.name, result.0);
         }
-        if d.log.len() == LOG_LIMIT {
-            d.log.pop_front();
+        log(&mut d.log, Call { name: function.name, args, result });
+        let news = queue::take_waits();
+        if news != order::News::Nothing {
+            let (thread, for_kernel) = (std::thread::current().id(), news == order::News::Kernel);
+            log(&mut d.waits, Wait { call: function.name, thread, for_kernel });
         }
-        d.log.push_back(Call { name: function.name, args, result });
+        if !queue::in_host_function() {
+            queue::wander(&mut d);
+        }
     }
     result
+}
+
+fn log<T>(entries: &mut VecDeque<T>, entry: T) {
+    if entries.len() == LOG_LIMIT {
+        entries.pop_front();
+    }
+    entries.push_back(entry);
 }
 
 impl State {
@@ -111,6 +156,9 @@ impl State {
         }
         if needs != Needs::Nothing && !self.initialized {
             return Err(Code::NOT_INITIALIZED);
+        }
+        if function.disturbs_capture {
+            self.require_mode_allows(name)?;
         }
         if needs == Needs::Context {
             let Some(context) = self.contexts.get(&context::current()) else {
@@ -148,7 +196,11 @@ impl State {
     pub fn leaks(&self) -> Vec<String> {
         let streams = self.streams.iter().filter(|(_, stream)| stream.is_owned());
         let contexts = self.contexts.iter().filter(|(_, context)| !context.primary);
+        let pools = self.pools.iter().filter(|(_, pool)| pool.created);
         (self.memory.leaks())
+            .chain(self.graphs.leaks())
+            .chain(pools.map(|(handle, _)| format!("leaked pool {handle:#x}")))
+            .chain(self.textures.keys().map(|object| format!("leaked texture {object}")))
             .chain(streams.map(|(handle, _)| format!("leaked stream {handle:#x}")))
             .chain(self.events.keys().map(|handle| format!("leaked event {handle:#x}")))
             .chain(contexts.map(|(handle, _)| format!("leaked context {handle:#x}")))
@@ -187,6 +239,13 @@ fn count(d: &mut Driver, function: abi::In<u8>, count: abi::Out<u64>) -> Outcome
         function.is_empty() || table::unversioned(call.name) == table::unversioned(&function)
     };
     count.put(d.log.iter().filter(wanted).count() as u64)
+}
+
+/// `um_standin_waits(all, for_kernels)`
+fn waits(d: &mut Driver, all: abi::Out<usize>, for_kernels: abi::Out<usize>) -> Outcome {
+    let own = || d.waits.iter().filter(|wait| wait.thread == std::thread::current().id());
+    all.put(own().count())?;
+    for_kernels.put(own().filter(|wait| wait.for_kernel).count())
 }
 
 /// `um_standin_lose_contexts(code)`

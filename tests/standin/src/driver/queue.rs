@@ -1,4 +1,5 @@
-//! Deferred work. Nothing runs until something waits, and then only what that wait depends on.
+//! Deferred work. Nothing runs until something waits, and then only what that wait depends on. With
+//! a seed, work that is ready also runs at random between calls.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -9,14 +10,21 @@ use parking_lot::{Condvar, MutexGuard};
 
 use super::copy::Transfer;
 use super::kernel::Launch;
+use super::order::{Actor, Clock, News, Stamp};
 use super::{Driver, Outcome, State};
 use crate::Code;
 
 static PROGRESS: Condvar = Condvar::new();
 thread_local!(static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) });
+thread_local!(static WAITED_FOR: Cell<News> = const { Cell::new(News::Nothing) });
 
 pub(super) fn in_host_function() -> bool {
     IN_HOST_FUNCTION.get()
+}
+
+/// What this thread has waited for since it last asked.
+pub(super) fn take_waits() -> News {
+    WAITED_FOR.take()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,16 +38,15 @@ pub(crate) struct Stream {
     pub queue: VecDeque<Op>,
     pub(super) context: u64,
     pub(super) role: Role,
+    slot: usize,
+    /// That of its last work.
+    clock: Clock,
     /// The earliest logical time at which a real device could have reached the head of the queue.
     reached: u64,
     polls: u32,
 }
 
 impl Stream {
-    pub(super) fn new(context: u64, role: Role) -> Self {
-        Self { queue: VecDeque::new(), context, role, reached: 0, polls: 0 }
-    }
-
     pub(super) fn is_owned(&self) -> bool {
         matches!(self.role, Role::Created { destroyed: false, .. })
     }
@@ -47,22 +54,53 @@ impl Stream {
     pub(super) fn has_kernels(&self) -> bool {
         self.queue.iter().any(|op| op.is_kernel)
     }
+
+    /// The legacy stream and the blocking streams of its context wait for each other.
+    pub(super) fn is_tied_to(&self, other: &Self) -> bool {
+        let blocks = |stream: &Self| !matches!(stream.role, Role::Created { blocking: false, .. });
+        self.context == other.context
+            && blocks(self)
+            && blocks(other)
+            && (self.role == Role::Legacy) != (other.role == Role::Legacy)
+    }
 }
 
 /// The end of a stream's work that was queued up to a logical time.
 #[derive(Clone, Copy)]
 pub(super) struct Point {
-    pub stream: u64,
+    stream: u64,
     pub time: u64,
 }
 
+/// Something to wait for.
+#[derive(Clone, Default)]
+pub(super) struct End {
+    pub points: Vec<Point>,
+    clock: Clock,
+}
+
+impl End {
+    fn join(&mut self, other: &Self) {
+        self.points.extend(&other.points);
+        self.clock.join(&other.clock);
+    }
+}
+
 pub(crate) struct Op {
-    time: u64,
+    actor: Actor,
     after: Vec<Point>,
     touches: Vec<Range<u64>>,
     is_kernel: bool,
     /// `None` while some thread runs it.
     work: Option<Work>,
+}
+
+/// `CUDA_HOST_NODE_PARAMS`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct HostCall {
+    pub function: u64,
+    pub data: u64,
 }
 
 pub(super) enum Work {
@@ -72,69 +110,92 @@ pub(super) enum Work {
     Free(u64),
     Attach { address: u64, scope: super::managed::Scope },
     Kernel(Launch),
-    HostFunction { function: extern "C" fn(u64), data: u64 },
+    HostFunction(HostCall),
 }
 
 impl State {
-    pub(super) fn enqueue(&mut self, stream: u64, work: Work, touches: Vec<Range<u64>>) -> Point {
-        self.enqueue_after(stream, work, touches, None)
+    pub(super) fn add_stream(&mut self, context: u64, role: Role) -> u64 {
+        let (handle, slot) = (self.new_handle(), self.order.take_slot());
+        let (queue, clock) = Default::default();
+        let stream = Stream { queue, context, role, slot, clock, reached: 0, polls: 0 };
+        self.streams.insert(handle, stream);
+        handle
+    }
+
+    pub(super) fn forget_if_done(&mut self, id: u64) {
+        let stream = &self.streams[&id];
+        if stream.queue.is_empty() && matches!(stream.role, Role::Created { destroyed: true, .. }) {
+            self.destroyed.entry(stream.context).or_default().join(&stream.clock);
+            self.order.return_slot(stream.slot);
+            self.streams.remove(&id);
+        }
+    }
+
+    pub(super) fn enqueue(&mut self, stream: u64, work: Work, touches: Vec<Range<u64>>) {
+        self.enqueue_after(stream, work, touches, &End::default());
     }
 
     pub(super) fn enqueue_after(
         &mut self,
-        stream: u64,
+        id: u64,
         work: Work,
         touches: Vec<Range<u64>>,
-        after: Option<Point>,
-    ) -> Point {
-        let time = self.tick();
-        let after = self.implicit_waits(stream).into_iter().chain(after).collect();
-        let is_kernel = matches!(work, Work::Kernel(_));
-        let op = Op { time, after, touches, is_kernel, work: Some(work) };
-        self.streams.get_mut(&stream).expect("a resolved stream").queue.push_back(op);
+        after: &End,
+    ) {
+        let mut waits = self.implicit_waits(id);
+        waits.join(after);
+        let (time, is_kernel) = (self.tick(), matches!(work, Work::Kernel(_)));
+        let name = match &work {
+            Work::Kernel(launch) => launch.name(),
+            Work::Free(_) => "cuMemFreeAsync",
+            _ => "a copy or memset",
+        };
+        let stream = self.streams.get_mut(&id).expect("a resolved stream");
+        let stamp = Stamp { slot: stream.slot, time, name };
+        stream.clock.join(&waits.clock);
+        self.order.queue(&mut stream.clock, stamp, is_kernel);
+        let (actor, after) = (Actor { stamp, clock: stream.clock.clone() }, waits.points);
+        stream.queue.push_back(Op { actor, after, touches, is_kernel, work: Some(work) });
         if is_kernel {
             self.guard_managed();
         }
-        Point { stream, time }
     }
 
-    /// The legacy stream and the blocking streams of its context wait for each other.
-    fn implicit_waits(&self, stream: u64) -> Vec<Point> {
-        let this = &self.streams[&stream];
-        let blocks =
-            |stream: &Stream| !matches!(stream.role, Role::Created { blocking: false, .. });
-        let joined = |other: &Stream| {
-            other.context == this.context
-                && blocks(other)
-                && (other.role == Role::Legacy) != (this.role == Role::Legacy)
-        };
-        if !blocks(this) {
-            return Vec::new();
+    /// The work so far of the streams that `wanted` picks.
+    pub(super) fn end_of(&self, wanted: impl Fn(u64, &Stream) -> bool) -> End {
+        let mut end = End::default();
+        for (&id, stream) in self.streams.iter().filter(|(id, stream)| wanted(**id, stream)) {
+            end.points.push(Point { stream: id, time: self.clock });
+            end.clock.join(&stream.clock);
         }
-        let others = self.streams.iter().filter(|(_, other)| joined(other));
-        others.map(|(&stream, _)| Point { stream, time: self.clock }).collect()
+        end
+    }
+
+    fn implicit_waits(&self, id: u64) -> End {
+        let this = &self.streams[&id];
+        self.end_of(|_, other| this.is_tied_to(other))
     }
 
     /// What synchronising with a stream waits for.
-    pub(super) fn ends(&self, stream: u64) -> Vec<Point> {
-        let legacy = self.streams[&stream].role == Role::Legacy;
-        let mut ends = if legacy { self.implicit_waits(stream) } else { Vec::new() };
-        ends.push(Point { stream, time: self.clock });
-        ends
+    pub(super) fn end(&self, id: u64) -> End {
+        let this = &self.streams[&id];
+        self.end_of(|n, other| n == id || this.role == Role::Legacy && this.is_tied_to(other))
     }
 
-    pub(super) fn has_passed(&self, point: Point) -> bool {
+    fn has_passed(&self, point: Point) -> bool {
         let head = self.streams.get(&point.stream).and_then(|stream| stream.queue.front());
-        head.is_none_or(|op| op.time > point.time)
+        head.is_none_or(|op| op.actor.stamp.time > point.time)
     }
 
-    /// Refuses to take away memory that a queued copy, memset or prefetch uses. What a kernel uses
-    /// shows only when it runs.
+    /// Refuses to take away memory that queued work uses, or that was used by work which the host
+    /// has not seen finish. What a kernel uses shows only when it runs.
     pub(super) fn require_unused(&mut self, call: &str, range: Range<u64>) -> Outcome {
         let ops = self.streams.values().flat_map(|stream| &stream.queue);
         let mut touched = ops.flat_map(|op| &op.touches);
         let busy = touched.any(|other| other.start < range.end && range.start < other.end);
-        self.require(!busy, format_args!("{call} of {range:#x?}, which queued work uses"))
+        self.require(!busy, format_args!("{call} of {range:#x?}, which queued work uses"))?;
+        self.report_use(call, range, &self.order.host.clone());
+        Ok(())
     }
 
     /// Records an access that kills a real context.
@@ -148,38 +209,91 @@ impl State {
     pub(super) fn health(&self, context: u64) -> Outcome {
         self.contexts.get(&context).ok_or(Code::CONTEXT_IS_DESTROYED)?.health()
     }
+
+    /// A host function may have waited for whatever the host has seen.
+    fn follow_host(&mut self, function: &Actor) {
+        for stream in self.streams.values_mut() {
+            let queued = stream.queue.iter_mut().map(|op| &mut op.actor.clock);
+            for clock in queued.chain([&mut stream.clock]).filter(|c| c.covers(function.stamp)) {
+                clock.join(&self.order.host);
+            }
+        }
+    }
 }
 
-/// Runs what `point` depends on.
-pub(super) fn finish(d: &mut Driver, point: Point) {
-    advance(d, point, true);
+/// Runs what `end` depends on.
+pub(super) fn finish(d: &mut Driver, end: &End) {
+    // Running a host function would tell the host first.
+    let news = d.order.news(&end.clock);
+    WAITED_FOR.set(WAITED_FOR.get().max(news));
+    end.points.iter().for_each(|point| advance(d, *point, true));
+    d.order.learn(&end.clock);
 }
 
 /// Runs the work of one context, or of all.
 pub(crate) fn finish_all(d: &mut Driver, context: Option<u64>) {
-    let streams = d.streams.iter().filter(|(_, s)| context.is_none_or(|c| c == s.context));
-    let ends: Vec<_> = streams.map(|(&stream, _)| Point { stream, time: d.clock }).collect();
-    ends.into_iter().for_each(|end| finish(d, end));
+    let mut end = d.end_of(|_, stream| context.is_none_or(|c| c == stream.context));
+    for (_, clock) in d.destroyed.iter().filter(|(of, _)| context.is_none_or(|c| c == **of)) {
+        end.clock.join(clock);
+    }
+    finish(d, &end);
 }
 
 /// Answers a query. Every few fruitless queries of a stream let the work run, so polling ends.
-pub(super) fn poll(d: &mut Driver, point: Point) -> Outcome {
-    if !d.has_passed(point) {
-        let patience = d.config.polls;
-        let polls = &mut d.streams.get_mut(&point.stream).expect("it has work").polls;
-        *polls += 1;
-        if *polls >= patience {
-            *polls = 0;
-            advance(d, point, false);
+pub(super) fn poll(d: &mut Driver, end: &End) -> Outcome {
+    for &point in &end.points {
+        if !d.has_passed(point) {
+            let patience = d.config.polls;
+            let polls = &mut d.streams.get_mut(&point.stream).expect("it has work").polls;
+            *polls += 1;
+            if *polls >= patience {
+                *polls = 0;
+                advance(d, point, false);
+            }
         }
+        d.has_passed(point).then_some(()).ok_or(Code::NOT_READY)?;
     }
-    d.has_passed(point).then_some(()).ok_or(Code::NOT_READY)
+    d.order.learn(&end.clock);
+    Ok(())
 }
 
 pub(super) fn wait_until_idle(d: &mut Driver) {
     while d.streams.values().filter_map(|stream| stream.queue.front()).any(|op| op.work.is_none()) {
         PROGRESS.wait(d);
     }
+}
+
+/// Lets time pass under a seeded schedule. For some hundreds of calls at a time, the device has a
+/// pace and some of its streams stall. Host functions may block, so they wait to be needed.
+pub(super) fn wander(d: &mut Driver) {
+    let Some(seed) = d.config.seed else { return };
+    d.calls_since_reset += 1;
+    let (spell, mut luck) = (mix(mix(seed) ^ (d.calls_since_reset / 256)), d.calls_since_reset);
+    loop {
+        luck = mix(luck ^ spell);
+        if luck % 16 >= [1, 4, 8, 15][(spell % 4) as usize] {
+            return;
+        }
+        let is_ready = |stream: &Stream| {
+            let stalls = mix(spell ^ stream.slot as u64).is_multiple_of(4);
+            let head = stream.queue.front().filter(|_| !stalls);
+            head.filter(|op| !matches!(op.work, None | Some(Work::HostFunction(_))))
+                .is_some_and(|op| op.after.iter().all(|point| d.has_passed(*point)))
+        };
+        let ready: Vec<_> = d.streams.iter().filter(|s| is_ready(s.1)).map(|s| *s.0).collect();
+        if ready.is_empty() {
+            return;
+        }
+        run_head(d, ready[(luck >> 8) as usize % ready.len()]);
+    }
+}
+
+/// SplitMix64's step, so that a seed means the same schedule in every build.
+fn mix(x: u64) -> u64 {
+    let x = x.wrapping_add(0x9E37_79B9_7F4A_7C15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    x ^ (x >> 31)
 }
 
 fn advance(d: &mut Driver, target: Point, may_block: bool) {
@@ -198,8 +312,8 @@ fn advance(d: &mut Driver, target: Point, may_block: bool) {
             None if may_block => PROGRESS.wait(d),
             None => return,
             // The caller's code may block, and a query must not.
-            Some(Work::Kernel(_) | Work::HostFunction { .. }) if !may_block => {
-                std::thread::spawn(move || finish(&mut super::lock(), target));
+            Some(Work::Kernel(_) | Work::HostFunction(_)) if !may_block => {
+                std::thread::spawn(move || advance(&mut super::lock(), target, true));
                 return;
             }
             Some(_) => run_head(d, point.stream),
@@ -210,32 +324,41 @@ fn advance(d: &mut Driver, target: Point, may_block: bool) {
 fn run_head(d: &mut Driver, id: u64) {
     let stream = &d.streams[&id];
     let (context, head) = (stream.context, &stream.queue[0]);
+    let actor = head.actor.clone();
     // A stream that is gone may have ended at any time up to now.
     let waited = head.after.iter().map(|p| d.streams.get(&p.stream).map_or(d.clock, |s| s.reached));
-    let (time, mut reached) = (head.time, waited.fold(stream.reached.max(head.time), u64::max));
+    let mut reached = waited.fold(stream.reached.max(actor.stamp.time), u64::max);
     let work = d.streams.get_mut(&id).and_then(|stream| stream.queue[0].work.take());
 
     match work.filter(|_| d.health(context).is_ok()).unwrap_or(Work::Nothing) {
         Work::Nothing => {}
-        Work::Stamp { event } => d.stamp(event, time, Instant::now()),
+        Work::Stamp { event } => d.stamp(event, actor.stamp.time, Instant::now()),
         Work::Transfer(transfer) => {
-            if let Err(why) = transfer.run(d) {
+            if let Err(why) = transfer.run(d, &actor) {
                 d.crash(context, Code::ILLEGAL_ADDRESS, why);
             }
         }
-        Work::Free(address) => d.memory.remove(address),
+        Work::Free(address) => {
+            d.report_use("cuMemFreeAsync", address..address + 1, &actor.clock);
+            d.memory.remove(address);
+        }
         Work::Attach { address, scope } => d.attach(address, scope),
         Work::Kernel(launch) => {
-            if let Err((code, why)) = MutexGuard::unlocked(d, || launch.run(reached)) {
+            if let Err((code, why)) = MutexGuard::unlocked(d, || launch.run(reached, actor)) {
                 d.crash(context, code, why);
             }
         }
-        Work::HostFunction { function, data } => {
+        Work::HostFunction(HostCall { function, data }) => {
+            // SAFETY: the caller passed a `CUhostFn`, whose one pointer travels as this integer does.
+            let function = unsafe { std::mem::transmute::<u64, extern "C" fn(u64)>(function) };
+            // It may tell the host that it was reached.
+            d.order.learn(&actor.clock);
             MutexGuard::unlocked(d, || {
                 IN_HOST_FUNCTION.set(true);
                 function(data);
                 IN_HOST_FUNCTION.set(false);
             });
+            d.follow_host(&actor);
             reached = d.tick();
         }
     }

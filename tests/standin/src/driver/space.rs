@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use super::block::{self, Block};
 use super::managed::Managed;
+use super::order::{Actor, Clock, Stamp};
+use super::races::Users;
 use super::vmm::{Handle, Mapping, Reservation};
 use super::{Outcome, State};
 use crate::config::MAX_DEVICES;
@@ -18,6 +20,7 @@ pub(crate) struct Space {
     pub(super) areas: BTreeMap<u64, Area>,
     pub(super) reservations: BTreeMap<u64, Reservation>,
     pub(super) handles: BTreeMap<u64, Handle>,
+    pub(super) users: Users,
 }
 
 pub(super) struct Area {
@@ -29,10 +32,23 @@ pub(super) struct Area {
     pub born: u64,
     pub kind: Kind,
     pub blocks: Vec<Block>,
+    /// The last work of each stream that used it through these addresses.
+    used_by: Vec<Stamp>,
+}
+
+/// Who is to free device memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Holder {
+    Program,
+    Pool(u64),
+    /// It stays for every later launch of the graph.
+    Graph,
+    /// A module's variable, or memory whose free is queued.
+    Driver,
 }
 
 pub(super) enum Kind {
-    Device { device: usize, freeing: bool },
+    Device { device: usize, holder: Holder },
     Pinned,
     Registered { read_only: bool },
     Managed(Managed),
@@ -46,6 +62,13 @@ pub(super) enum Agent {
     Engine(usize),
     /// A kernel that a real device could have started at the logical time `since`.
     Kernel { device: usize, peers: u32, since: u64 },
+}
+
+impl Agent {
+    pub fn device(self) -> usize {
+        let (Self::Engine(device) | Self::Kernel { device, .. }) = self;
+        device
+    }
 }
 
 impl Space {
@@ -84,6 +107,9 @@ impl Space {
     pub(super) fn remove(&mut self, address: u64) {
         let Some(area) = self.areas.remove(&address) else { return };
         let bytes = area.range.end - area.range.start;
+        if !matches!(area.kind, Kind::Mapped(_)) {
+            self.users.forget(span(area.bytes_at, bytes));
+        }
         match area.kind {
             Kind::Device { device, .. } => self.device_use[device].current -= bytes,
             Kind::Pinned | Kind::Registered { .. } => self.pinned_use.current -= bytes,
@@ -99,7 +125,7 @@ impl Space {
         };
         let areas = self.areas.values().filter_map(move |area| {
             let what = match area.kind {
-                Kind::Device { freeing: true, .. } => return None,
+                Kind::Device { holder: Holder::Graph | Holder::Driver, .. } => return None,
                 Kind::Device { .. } => "device memory",
                 Kind::Pinned => "pinned memory",
                 Kind::Registered { .. } => "registration",
@@ -139,9 +165,8 @@ impl State {
         blocks: Vec<Block>,
     ) {
         let (context, born) = (super::context::current(), self.tick());
-        self.memory
-            .areas
-            .insert(range.start, Area { range, bytes_at, context, born, kind, blocks });
+        let area = Area { range, bytes_at, context, born, kind, blocks, used_by: Vec::new() };
+        self.memory.areas.insert(area.range.start, area);
     }
 
     /// The host addresses of the bytes in `range`, or why `agent` may not use them.
@@ -207,9 +232,56 @@ impl State {
         }
     }
 
-    pub(super) fn load(&self, address: u64, out: &mut [u8], agent: Agent) -> Result<(), String> {
+    /// As [`translate`](Self::translate), and notes the access if queued work makes it.
+    fn access(
+        &mut self,
+        range: Range<u64>,
+        agent: Agent,
+        actor: Option<&Actor>,
+        write: bool,
+    ) -> Result<Vec<Range<u64>>, String> {
+        let pieces = self.translate(range.clone(), agent, write)?;
+        let Some(actor) = actor.filter(|_| self.config.races) else { return Ok(pieces) };
+        let mut at = range.start;
+        for piece in &pieces {
+            let Some(start) = self.memory.area(at).map(|area| area.range.start) else { break };
+            let used_by = &mut self.memory.areas.get_mut(&start).expect("just found").used_by;
+            used_by.retain(|earlier| !actor.clock.covers(*earlier));
+            used_by.push(actor.stamp);
+            if let Some(rival) = self.memory.users.touch(piece.clone(), actor, write)
+                && std::mem::replace(&mut self.last_racer, actor.stamp.time) != actor.stamp.time
+            {
+                let (name, verb) = (actor.stamp.name, if write { "writes" } else { "reads" });
+                self.violation(format_args!(
+                    "a race: {name} {verb} {} bytes at {at:#x}, and nothing orders it with {} on \
+                     another stream",
+                    piece.end - piece.start,
+                    rival.name
+                ));
+            }
+            at += piece.end - piece.start;
+        }
+        Ok(pieces)
+    }
+
+    /// Reports work that has used the areas which start in `range`, and that `known` does not cover.
+    pub(super) fn report_use(&mut self, call: &str, range: Range<u64>, known: &Clock) {
+        let mut users = self.memory.areas.range(range.clone()).flat_map(|(_, area)| &area.used_by);
+        if let Some(&Stamp { name, .. }) = users.find(|user| !known.covers(**user)) {
+            let at = range.start;
+            self.violation(format_args!("a race: {call} at {at:#x}, which {name} may still use"));
+        }
+    }
+
+    pub(super) fn load(
+        &mut self,
+        address: u64,
+        out: &mut [u8],
+        agent: Agent,
+        actor: Option<&Actor>,
+    ) -> Result<(), String> {
         let mut to = out.as_mut_ptr();
-        for piece in self.translate(span(address, out.len() as u64), agent, false)? {
+        for piece in self.access(span(address, out.len() as u64), agent, actor, false)? {
             let bytes = (piece.end - piece.start) as usize;
             // SAFETY: the pieces are readable, and their sizes add up to that of `out`.
             unsafe {
@@ -220,9 +292,15 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn store(&self, address: u64, data: &[u8], agent: Agent) -> Result<(), String> {
+    pub(super) fn store(
+        &mut self,
+        address: u64,
+        data: &[u8],
+        agent: Agent,
+        actor: Option<&Actor>,
+    ) -> Result<(), String> {
         let mut from = data.as_ptr();
-        for piece in self.translate(span(address, data.len() as u64), agent, true)? {
+        for piece in self.access(span(address, data.len() as u64), agent, actor, true)? {
             let bytes = (piece.end - piece.start) as usize;
             // SAFETY: the pieces are writable, and their sizes add up to that of `data`.
             unsafe {

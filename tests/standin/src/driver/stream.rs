@@ -3,25 +3,29 @@
 use std::time::Instant;
 
 use super::abi::Out;
-use super::queue::{self, Point, Role, Stream, Work};
-use super::{Driver, Outcome, State, context};
+use super::capture::Captured;
+use super::graph::{self, Action};
+use super::queue::{self, End, HostCall, Role, Work};
+use super::{Driver, Outcome, State, context, table};
 use crate::Code;
 
-pub(super) const LEGACY: u64 = 1;
+const LEGACY: u64 = 1;
 const PER_THREAD: u64 = 2;
 
 pub(super) struct Event {
     context: u64,
     timed: bool,
-    recorded: Option<Point>,
+    recorded: Option<End>,
+    captured: Option<Captured>,
     passed: Option<Instant>,
 }
 
 impl State {
     /// The stream that a handle means on this thread, if its context is healthy.
     pub(super) fn stream(&mut self, handle: u64) -> Outcome<u64> {
-        let role = match handle {
-            0 | LEGACY => Role::Legacy,
+        let null = if table::in_per_thread_form() { PER_THREAD } else { LEGACY };
+        let role = match if handle == 0 { null } else { handle } {
+            LEGACY => Role::Legacy,
             // SAFETY: it has no precondition.
             PER_THREAD => Role::PerThread(unsafe { libc::pthread_self() }),
             _ => {
@@ -33,22 +37,11 @@ impl State {
         };
         let context = context::current();
         let known = self.streams.iter().find(|(_, s)| s.context == context && s.role == role);
-        Ok(known.map(|(id, _)| *id).unwrap_or_else(|| {
-            let id = self.new_handle();
-            self.streams.insert(id, Stream::new(context, role));
-            id
-        }))
+        Ok(known.map(|(id, _)| *id).unwrap_or_else(|| self.add_stream(context, role)))
     }
 
     pub(super) fn stream_device(&self, stream: u64) -> usize {
         self.contexts[&self.streams[&stream].context].device
-    }
-
-    pub(super) fn forget_if_done(&mut self, id: u64) {
-        let stream = &self.streams[&id];
-        if stream.queue.is_empty() && matches!(stream.role, Role::Created { destroyed: true, .. }) {
-            self.streams.remove(&id);
-        }
     }
 
     fn event(&mut self, handle: u64) -> Outcome<&mut Event> {
@@ -59,9 +52,20 @@ impl State {
         self.events.get_mut(&handle).ok_or(Code::INVALID_HANDLE)
     }
 
+    /// An event's context and what it waits for, which the host may not ask of a captured one.
+    fn awaited(&mut self, handle: u64) -> Outcome<(u64, End)> {
+        let event = self.event(handle)?;
+        match event.captured.clone() {
+            Some(captured) => self.refuse_captured_event(&captured),
+            None => Ok((event.context, event.recorded.clone().unwrap_or_default())),
+        }
+    }
+
     /// Notes when an event passed, unless it has been recorded again since.
     pub(super) fn stamp(&mut self, event: u64, recorded_at: u64, now: Instant) {
-        let latest = |event: &&mut Event| event.recorded.is_some_and(|p| p.time == recorded_at);
+        let latest = |event: &&mut Event| {
+            event.recorded.as_ref().is_some_and(|end| end.points[0].time == recorded_at)
+        };
         if let Some(event) = self.events.get_mut(&event).filter(latest) {
             event.passed = Some(now);
         }
@@ -70,11 +74,9 @@ impl State {
 
 pub(super) fn create(d: &mut Driver, out: Out<u64>, flags: u32) -> Outcome {
     d.require(flags <= 1, "cuStreamCreate with unknown flags")?;
-    let handle = d.new_handle();
-    out.put(handle)?;
+    out.put(0)?;
     let role = Role::Created { blocking: flags == 0, destroyed: false };
-    d.streams.insert(handle, Stream::new(context::current(), role));
-    Ok(())
+    out.put(d.add_stream(context::current(), role))
 }
 
 pub(super) fn destroy(d: &mut Driver, handle: u64) -> Outcome {
@@ -96,6 +98,11 @@ pub(super) fn get_context(d: &mut Driver, handle: u64, out: Out<u64>) -> Outcome
     out.put(d.streams[&id].context)
 }
 
+pub(super) fn get_device(d: &mut Driver, handle: u64, out: Out<i32>) -> Outcome {
+    let id = d.stream(handle)?;
+    out.put(d.stream_device(id) as i32)
+}
+
 pub(super) fn flags(d: &mut Driver, handle: u64, out: Out<u32>) -> Outcome {
     let id = d.stream(handle)?;
     out.put(matches!(d.streams[&id].role, Role::Created { blocking: false, .. }).into())
@@ -108,30 +115,39 @@ pub(super) fn synchronize(d: &mut Driver, handle: u64) -> Outcome {
 
 pub(super) fn drain(d: &mut Driver, id: u64) -> Outcome {
     let context = d.streams[&id].context;
-    d.ends(id).into_iter().for_each(|end| queue::finish(d, end));
+    d.require_no_capture(id, "a wait for the stream")?;
+    let end = d.end(id);
+    queue::finish(d, &end);
     d.health(context)
 }
 
 pub(super) fn query(d: &mut Driver, handle: u64) -> Outcome {
     let id = d.stream(handle)?;
     let context = d.streams[&id].context;
-    let done = d.ends(id).into_iter().try_for_each(|end| queue::poll(d, end));
+    d.require_no_capture(id, "cuStreamQuery")?;
+    let end = d.end(id);
+    let done = queue::poll(d, &end);
     d.health(context).and(done)
 }
 
 pub(super) fn wait_event(d: &mut Driver, handle: u64, event: u64, _flags: u32) -> Outcome {
-    let (id, recorded) = (d.stream(handle)?, d.event(event)?.recorded);
-    d.enqueue_after(id, Work::Nothing, Vec::new(), recorded);
+    let (id, event) = (d.stream(handle)?, d.event(event)?);
+    let recorded = event.recorded.clone();
+    if let Some(captured) = event.captured.clone() {
+        return d.join_capture(id, captured);
+    }
+    match (d.capturing(id)?, recorded) {
+        (Some(graph), Some(_)) => return d.refuse_outside_event(graph),
+        (Some(_), None) => {}
+        (None, end) => d.enqueue_after(id, Work::Nothing, Vec::new(), &end.unwrap_or_default()),
+    }
     Ok(())
 }
 
 pub(super) fn host_function(d: &mut Driver, handle: u64, function: u64, data: u64) -> Outcome {
     let id = d.stream(handle)?;
     d.require(function != 0, "cuLaunchHostFunc of a null function")?;
-    // SAFETY: the caller passed a `CUhostFn`, whose one pointer travels as this integer does.
-    let function = unsafe { std::mem::transmute::<u64, extern "C" fn(u64)>(function) };
-    d.enqueue(id, Work::HostFunction { function, data }, Vec::new());
-    Ok(())
+    graph::submit(d, id, Action::Host(HostCall { function, data }))
 }
 
 pub(super) fn create_event(d: &mut Driver, out: Out<u64>, flags: u32) -> Outcome {
@@ -139,7 +155,7 @@ pub(super) fn create_event(d: &mut Driver, out: Out<u64>, flags: u32) -> Outcome
     let handle = d.new_handle();
     out.put(handle)?;
     let (context, timed) = (context::current(), flags & 2 == 0);
-    d.events.insert(handle, Event { context, timed, recorded: None, passed: None });
+    d.events.insert(handle, Event { context, timed, recorded: None, captured: None, passed: None });
     Ok(())
 }
 
@@ -154,23 +170,25 @@ pub(super) fn record(d: &mut Driver, event: u64, handle: u64) -> Outcome {
     if d.event(event)?.context != d.streams[&id].context {
         return d.refuse(Code::INVALID_HANDLE, "cuEventRecord on a stream of another context");
     }
-    let point = d.enqueue(id, Work::Stamp { event }, Vec::new());
+    let captured = d.capture_event(id)?;
+    let recorded = captured.is_none().then(|| {
+        d.enqueue(id, Work::Stamp { event }, Vec::new());
+        d.end_of(|stream, _| stream == id)
+    });
     let event = d.event(event)?;
-    (event.recorded, event.passed) = (Some(point), None);
+    (event.recorded, event.captured, event.passed) = (recorded, captured, None);
     Ok(())
 }
 
 pub(super) fn query_event(d: &mut Driver, event: u64) -> Outcome {
-    let Event { context, recorded, .. } = *d.event(event)?;
-    let done = recorded.map_or(Ok(()), |point| queue::poll(d, point));
+    let (context, end) = d.awaited(event)?;
+    let done = queue::poll(d, &end);
     d.health(context).and(done)
 }
 
 pub(super) fn synchronize_event(d: &mut Driver, event: u64) -> Outcome {
-    let Event { context, recorded, .. } = *d.event(event)?;
-    if let Some(point) = recorded {
-        queue::finish(d, point);
-    }
+    let (context, end) = d.awaited(event)?;
+    queue::finish(d, &end);
     d.health(context)
 }
 

@@ -1,11 +1,13 @@
-//! Every exported function: its handler, what it needs, and the driver version that introduced it.
+//! The table of functions: their versions, their per-thread-stream forms, and `cuGetProcAddress`.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::ffi::{CString, c_char};
+use std::sync::{Arc, LazyLock, OnceLock};
 
-use super::abi::{Handler, In, Out};
-use super::copy::Side::{Any, Device, Host};
-use super::{Driver, Outcome, context, copy, device, kernel, managed, memory, stream, vmm};
+use super::abi::{Handler, In, Out, Param};
+use super::{Driver, Outcome, functions};
+use crate::Code;
 
 /// What must hold before a function can be called.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,28 +22,68 @@ pub(crate) enum Needs {
 
 type Run = dyn Fn(&mut Driver, &[u64]) -> Outcome + Send + Sync;
 
+#[derive(Clone)]
 pub(crate) struct Function {
     pub name: &'static str,
     /// For each parameter, the bits of its word that count.
     pub widths: Vec<u64>,
     pub since: u32,
     pub needs: Needs,
-    pub run: Box<Run>,
+    /// Whether a capture's mode can forbid it.
+    pub disturbs_capture: bool,
+    /// Whether the null stream means the thread's own.
+    per_thread: bool,
+    run: Arc<Run>,
+}
+
+/// The header lists no such calls. These wait for the device, or get or give back memory.
+const DISTURB_CAPTURE: &str = "cuEventQuery cuEventSynchronize cuStreamQuery cuStreamSynchronize \
+    cuMemAlloc cuMemAllocPitch cuMemAllocManaged cuMemFree cuMemHostAlloc cuMemAllocHost \
+    cuMemFreeHost cuMemHostRegister cuMemHostUnregister cuMemCreate cuMemRelease cuMemUnmap";
+
+/// Gives the address of an exported function, or 0 for one that was left out.
+pub(crate) static EXPORTS: OnceLock<extern "C" fn(*const c_char) -> u64> = OnceLock::new();
+
+thread_local!(static PER_THREAD: Cell<bool> = const { Cell::new(false) });
+
+pub(super) fn in_per_thread_form() -> bool {
+    PER_THREAD.get()
+}
+
+impl Function {
+    pub(super) fn run(&self, d: &mut Driver, words: &[u64]) -> Outcome {
+        PER_THREAD.set(self.per_thread);
+        (self.run)(d, words)
+    }
+
+    /// The same function with the thread's own stream as the default, if `cuda.h` has one.
+    fn per_thread_form(&self) -> Option<Self> {
+        let family = unversioned(self.name);
+        let starts = |starts: &[&str]| starts.iter().any(|start| family.starts_with(start));
+        let takes_stream = family.ends_with("Async")
+            || starts(&["cuStream", "cuLaunch", "cuEventRecord", "cuGraphLaunch", "cuGraphUpload"])
+                && !starts(&["cuStreamCreate", "cuStreamDestroy"])
+            || family == "cuGraphInstantiateWithParams";
+        let suffix = match takes_stream {
+            true => "_ptsz",
+            false => starts(&["cuMemcpy", "cuMemset"]).then_some("_ptds")?,
+        };
+        let name = format!("{}{suffix}", self.name).leak();
+        Some(Self { name, per_thread: true, ..self.clone() })
+    }
 }
 
 pub(crate) static FUNCTIONS: LazyLock<BTreeMap<&'static str, Function>> = LazyLock::new(|| {
     let mut table = Table { functions: BTreeMap::new(), needs: Needs::Unlogged };
-    without_context(&mut table);
-    table.needs = Needs::Context;
-    ordering(&mut table);
-    allocation(&mut table);
-    transfers(&mut table);
+    functions::list(&mut table);
+    let forms: Vec<_> = table.functions.values().filter_map(Function::per_thread_form).collect();
+    table.functions.extend(forms.into_iter().map(|form| (form.name, form)));
     table.functions
 });
 
-/// A name without its `_v2` or the like.
+/// A name without its `_v2`, `_ptsz` or the like.
 pub(crate) fn unversioned(name: &str) -> &str {
-    name.rsplit_once("_v").map_or(name, |(stem, _)| stem)
+    name.split_once('_').filter(|_| name.starts_with("cu")).map_or(name, |(stem, _)| stem)
 }
 
 /// The unversioned name of a function that exists.
@@ -49,175 +91,59 @@ pub(crate) fn family(name: &str) -> Option<&'static str> {
     FUNCTIONS.keys().map(|known| unversioned(known)).find(|known| *known == unversioned(name))
 }
 
-struct Table {
+pub(super) struct Table {
     functions: BTreeMap<&'static str, Function>,
-    needs: Needs,
+    pub needs: Needs,
 }
 
 impl Table {
-    fn add<P, H: Handler<P>>(&mut self, name: &'static str, handler: H) -> &mut Function {
-        let run = Box::new(move |d: &mut Driver, words: &[u64]| handler.run(d, words));
-        let function = Function { name, widths: H::masks(), since: 0, needs: self.needs, run };
-        self.functions.entry(name).or_insert(function)
+    pub fn add<P, H: Handler<P>>(&mut self, name: &'static str, handler: H) -> &mut Function {
+        self.functions.entry(name).or_insert(Function {
+            name,
+            widths: H::masks(),
+            since: 0,
+            needs: self.needs,
+            disturbs_capture: DISTURB_CAPTURE.split(' ').any(|call| call == unversioned(name)),
+            per_thread: false,
+            run: Arc::new(move |d: &mut Driver, words: &[u64]| handler.run(d, words)),
+        })
     }
 }
 
-fn without_context(t: &mut Table) {
-    t.add("um_standin_set", super::set);
-    t.add("um_standin_problems", super::problems);
-    t.add("um_standin_device_memory", super::device_memory);
-    t.add("um_standin_count", super::count);
-    t.add("um_standin_lose_contexts", super::lose_contexts);
-    t.add("cuGetErrorName", device::error_name);
-    t.add("cuGetErrorString", device::error_name);
-
-    t.needs = Needs::Nothing;
-    t.add("cuInit", device::init);
-    t.add("cuDriverGetVersion", device::version);
-
-    t.needs = Needs::Init;
-    t.add("cuDeviceGetCount", device::count);
-    t.add("cuDeviceGet", device::get);
-    t.add("cuDeviceGetName", device::name);
-    t.add("cuDeviceGetPCIBusId", device::pci_id);
-    t.add("cuDeviceGetUuid", device::uuid);
-    t.add("cuDeviceGetUuid_v2", device::uuid).since = 11040;
-    t.add("cuDeviceTotalMem_v2", device::total_memory);
-    t.add("cuDeviceGetAttribute", device::attribute);
-    t.add("cuDeviceCanAccessPeer", device::can_access_peer);
-    t.add("cuDevicePrimaryCtxRetain", context::retain_primary);
-    t.add("cuDevicePrimaryCtxRelease_v2", context::release_primary).since = 11000;
-    t.add("cuDevicePrimaryCtxGetState", context::primary_state);
-    t.add("cuCtxCreate_v2", context::create);
-    t.add("cuCtxCreate_v3", |d: &mut Driver, out, _: u64, _: i32, flags, device| {
-        context::create(d, out, flags, device)
-    })
-    .since = 11040;
-    t.add("cuCtxCreate_v4", |d: &mut Driver, out, _: u64, flags, device| {
-        context::create(d, out, flags, device)
-    })
-    .since = 12050;
-    t.add("cuCtxDestroy_v2", context::destroy);
-    t.add("cuCtxPushCurrent_v2", context::push);
-    t.add("cuCtxPopCurrent_v2", context::pop);
-    t.add("cuCtxSetCurrent", context::set_current);
-    t.add("cuCtxGetCurrent", context::get_current);
-    t.add("cuCtxGetDevice", context::get_device);
-    t.add("cuMemGetAllocationGranularity", vmm::granularity).since = 10020;
-    t.add("cuPointerGetAttribute", memory::attribute);
+/// `cuGetProcAddress_v2`: the newest form that `version` has. Not finding one is no error.
+pub(super) fn address(
+    d: &mut Driver,
+    name: In<u8>,
+    out: Out<u64>,
+    version: u32,
+    flags: u64,
+    status: Out<u32>,
+) -> Outcome {
+    let (name, per_thread) = (name.text()?, flags == 2);
+    if version > d.config.version || flags > 2 {
+        return Err(Code::INVALID_VALUE);
+    }
+    let forms = FUNCTIONS.values().filter(|form| unversioned(form.name) == name);
+    let forms: Vec<_> = forms.filter(|form| form.since <= d.config.version).collect();
+    let known = forms.iter().filter(|form| form.since <= version);
+    let best = known.max_by_key(|form| (form.since, form.per_thread == per_thread));
+    let export = EXPORTS.get().expect("the stubs have called");
+    let found =
+        best.and_then(|form| CString::new(form.name).ok()).map_or(0, |n| export(n.as_ptr()));
+    let too_old = best.is_none() && !forms.is_empty();
+    // It may be null.
+    let _ = status.put(if too_old { 2 } else { (found == 0).into() });
+    out.put(found)
 }
 
-fn ordering(t: &mut Table) {
-    t.add("cuCtxSynchronize", context::synchronize);
-    t.add("cuCtxSetFlags", |_: &mut Driver, _: u32| Ok(())).since = 12010;
-    t.add("cuCtxGetStreamPriorityRange", |_: &mut Driver, least: Out<i32>, most: Out<i32>| {
-        least.put(0).and(most.put(-5))
-    });
-    t.add("cuCtxEnablePeerAccess", context::enable_peer);
-    t.add("cuCtxDisablePeerAccess", context::disable_peer);
-
-    t.add("cuStreamCreate", stream::create);
-    t.add("cuStreamCreateWithPriority", |d: &mut Driver, out, flags, _: i32| {
-        stream::create(d, out, flags)
-    });
-    t.add("cuStreamDestroy_v2", stream::destroy);
-    t.add("cuStreamGetId", stream::id).since = 12000;
-    t.add("cuStreamGetCtx", stream::get_context);
-    t.add("cuStreamGetFlags", stream::flags);
-    t.add("cuStreamIsCapturing", |d: &mut Driver, stream, out: Out<u32>| {
-        d.stream(stream).and(out.put(0))
-    });
-    t.add("cuStreamQuery", stream::query);
-    t.add("cuStreamSynchronize", stream::synchronize);
-    t.add("cuStreamWaitEvent", stream::wait_event);
-    t.add("cuLaunchHostFunc", stream::host_function);
-
-    t.add("cuEventCreate", stream::create_event);
-    t.add("cuEventDestroy_v2", stream::destroy_event);
-    t.add("cuEventRecord", stream::record);
-    t.add("cuEventQuery", stream::query_event);
-    t.add("cuEventSynchronize", stream::synchronize_event);
-    t.add("cuEventElapsedTime", stream::elapsed);
-    t.add("cuEventElapsedTime_v2", stream::elapsed).since = 12080;
-
-    t.add("cuModuleLoadData", kernel::load);
-    t.add("cuModuleLoadDataEx", |d: &mut Driver, out, image, _: u32, _: u64, _: u64| {
-        kernel::load(d, out, image)
-    });
-    t.add("cuModuleUnload", kernel::unload);
-    t.add("cuModuleGetFunction", kernel::function);
-    t.add("cuFuncSetAttribute", |_: &mut Driver, _: u64, _: u32, _: i32| Ok(()));
-    t.add("cuLaunchKernel", kernel::launch);
-}
-
-fn allocation(t: &mut Table) {
-    t.add("cuMemGetInfo_v2", memory::info);
-    t.add("cuMemAlloc_v2", memory::alloc);
-    t.add("cuMemFree_v2", memory::free);
-    t.add("cuMemAllocAsync", memory::alloc_async).since = 11020;
-    t.add("cuMemFreeAsync", memory::free_async).since = 11020;
-    t.add("cuMemGetAddressRange_v2", memory::address_range);
-    t.add("cuMemHostAlloc", memory::host_alloc);
-    t.add("cuMemAllocHost_v2", |d: &mut Driver, out, bytes| memory::host_alloc(d, out, bytes, 0));
-    t.add("cuMemFreeHost", memory::free_host);
-    t.add("cuMemHostRegister_v2", memory::register);
-    t.add("cuMemHostUnregister", memory::unregister);
-    t.add("cuMemHostGetDevicePointer_v2", memory::device_pointer);
-
-    t.add("cuMemAddressReserve", vmm::reserve).since = 10020;
-    t.add("cuMemAddressFree", vmm::free_addresses).since = 10020;
-    t.add("cuMemCreate", vmm::create).since = 10020;
-    t.add("cuMemRelease", vmm::release).since = 10020;
-    t.add("cuMemMap", vmm::map).since = 10020;
-    t.add("cuMemUnmap", vmm::unmap).since = 10020;
-    t.add("cuMemSetAccess", vmm::set_access).since = 10020;
-
-    t.add("cuMemAllocManaged", managed::alloc);
-    t.add("cuMemPrefetchAsync", |d: &mut Driver, address, bytes, device, stream| {
-        managed::prefetch(d, address, bytes, managed::ordinal(device), 0, stream)
-    });
-    t.add("cuMemPrefetchAsync_v2", managed::prefetch).since = 12020;
-    t.add("cuMemAdvise", |d: &mut Driver, address, bytes, advice, device| {
-        managed::advise(d, address, bytes, advice, managed::ordinal(device))
-    });
-    t.add("cuMemAdvise_v2", managed::advise).since = 12020;
-    t.add("cuMemRangeGetAttribute", managed::attribute);
-    t.add("cuStreamAttachMemAsync", managed::attach);
-    t.add("cuMemPrefetchBatchAsync", managed::prefetch_batch).since = 13000;
-    t.add("cuMemDiscardBatchAsync", managed::discard_batch).since = 13000;
-}
-
-fn transfers(t: &mut Table) {
-    for (now, queued, to, from) in [
-        ("cuMemcpy", "cuMemcpyAsync", Any, Any),
-        ("cuMemcpyHtoD_v2", "cuMemcpyHtoDAsync_v2", Device, Host),
-        ("cuMemcpyDtoH_v2", "cuMemcpyDtoHAsync_v2", Host, Device),
-        ("cuMemcpyDtoD_v2", "cuMemcpyDtoDAsync_v2", Device, Device),
-    ] {
-        t.add(now, copy::now(to, from));
-        t.add(queued, copy::queued(to, from));
-    }
-    t.add("cuMemcpyPeer", |d: &mut Driver, to, to_context, from, from_context, bytes| {
-        copy::peer(d, to, to_context, from, from_context, bytes, stream::LEGACY)
-    });
-    t.add("cuMemcpyPeerAsync", copy::peer);
-    for name in ["cuMemcpy2D_v2", "cuMemcpy2DUnaligned_v2"] {
-        t.add(name, |d: &mut Driver, what: In<_>| copy::rectangle(d, what, None));
-    }
-    t.add("cuMemcpy2DAsync_v2", |d: &mut Driver, what: In<_>, on| {
-        copy::rectangle(d, what, Some(on))
-    });
-
-    for (now, queued, size) in [
-        ("cuMemsetD8_v2", "cuMemsetD8Async", 1),
-        ("cuMemsetD16_v2", "cuMemsetD16Async", 2),
-        ("cuMemsetD32_v2", "cuMemsetD32Async", 4),
-    ] {
-        t.add(now, move |d: &mut Driver, address, value: u32, count| {
-            copy::set(d, address, &value.to_le_bytes()[..size], count, None)
-        });
-        t.add(queued, move |d: &mut Driver, address, value: u32, count, on| {
-            copy::set(d, address, &value.to_le_bytes()[..size], count, Some(on))
-        });
-    }
+/// The first `cuGetProcAddress`.
+pub(super) fn address_or_error(
+    d: &mut Driver,
+    name: In<u8>,
+    out: u64,
+    version: u32,
+    flags: u64,
+) -> Outcome {
+    address(d, name, Out::from_word(out), version, flags, Out::from_word(0))?;
+    (In::<u64>::from_word(out).at(0)? != 0).then_some(()).ok_or(Code::NOT_FOUND)
 }

@@ -66,6 +66,7 @@ impl Space {
         handle.references -= 1;
         if handle.references == 0 {
             let (device, bytes) = (handle.device, handle.memory.bytes);
+            self.users.forget(span(handle.memory.start, bytes));
             self.usage(device).current -= bytes;
             self.handles.remove(&id);
         }
@@ -255,6 +256,9 @@ pub(super) fn set_access(
                 _ => grants.push((range.clone(), place, flags)),
             }
         }
+    }
+    if grants.iter().any(|(_, place, flags)| place.is_some() && *flags == 0) {
+        d.require_unused("revoking access", span(address, bytes))?;
     }
     let now = d.tick();
     grants

@@ -15,6 +15,9 @@ macro_rules! cu {
     ($name:ident($($arg:expr),*)) => { call(stringify!($name), &[$($arg as u64),*]) };
 }
 
+mod capture;
+mod ordering;
+
 fn call(name: &str, args: &[u64]) -> Code {
     type Function = extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u32;
     let mut words = [0; 11];
@@ -54,10 +57,22 @@ fn cpu_can_read(address: u64) -> bool {
 }
 
 fn launch_poke(address: u64) {
+    ok(poke(address, 0));
+}
+
+fn new_stream() -> u64 {
+    made(|out| cu!(cuStreamCreate(out, 1)))
+}
+
+fn new_event() -> u64 {
+    made(|out| cu!(cuEventCreate(out, 0)))
+}
+
+fn poke(address: u64, stream: u64) -> Code {
     um_standin::register_kernel("poke", &[8], |launch| launch.write(launch.param(0), &[9u8]));
     let module = made(|out| cu!(cuModuleLoadData(out, c"".as_ptr())));
     let poke = made(|out| cu!(cuModuleGetFunction(out, module, c"poke".as_ptr())));
-    ok(cu!(cuLaunchKernel(poke, 1, 1, 1, 1, 1, 1, 0, 0, [&raw const address].as_ptr(), 0)));
+    cu!(cuLaunchKernel(poke, 1, 1, 1, 1, 1, 1, 0, stream, [&raw const address].as_ptr(), 0))
 }
 
 #[test]
