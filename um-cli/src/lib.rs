@@ -24,7 +24,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     match commands::run(cli.command) {
-        Ok(()) => 0,
+        Ok(status) => status,
         Err(error) => {
             output::note(&format!("um: {error}\n"));
             if error.is_bad_input() { 2 } else { 1 }

@@ -102,12 +102,18 @@ fn safetensors(py: Python<'_>, path: PathBuf) -> PyResult<Vec<Tensor>> {
     Ok(listed.map(|(name, kind, shape, at)| (name, kind, shape, at.start, at.end)).collect())
 }
 
+/// Runs the `um` command, and gives its exit status.
+#[pyfunction]
+fn command(arguments: Vec<std::ffi::OsString>) -> u8 {
+    um_cli::main(arguments)
+}
+
 #[pymodule]
 mod _core {
     #[pymodule_export]
     use super::{
         buffer::{Buffer, View},
-        dataset, format_size, host_room,
+        command, dataset, format_size, host_room,
         lease::Lease,
         manager::Manager,
         parse_size, policies, prefetchers,

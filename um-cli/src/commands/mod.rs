@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod doctor;
+pub mod exec;
 pub mod replay;
 pub mod run;
 
@@ -21,17 +22,21 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    Exec(exec::Args),
     Run(run::Args),
     Replay(replay::Args),
     Bench(bench::Args),
     Doctor(doctor::Args),
 }
 
-pub fn run(command: Command) -> um::Result<()> {
-    match command {
+/// Gives the exit status.
+pub fn run(command: Command) -> um::Result<u8> {
+    let done = match command {
+        Command::Exec(args) => return exec::run(args),
         Command::Run(args) => run::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Doctor(args) => doctor::run(&args),
-    }
+    };
+    done.map(|()| 0)
 }

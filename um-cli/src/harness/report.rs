@@ -3,7 +3,8 @@
 use std::fmt::Write;
 
 use serde::Serialize;
-use um::{Result, Stats, format_size};
+use um::{Result, format_size};
+use um_exec::Counts;
 
 use super::check_total;
 use crate::output::duration;
@@ -44,35 +45,6 @@ impl Outcome {
     /// The checksum keeps the 53 bits that every JSON reader can hold.
     pub fn verified(total: u64) -> Self {
         Self::Checksum { checksum: total % (1 << 53) }
-    }
-}
-
-#[derive(Serialize)]
-pub struct Counts {
-    requests: u64,
-    faults: u64,
-    prefetches: u64,
-    prefetches_wasted: u64,
-    in_place_maps: u64,
-    evictions: u64,
-    bytes_to_device: u64,
-    bytes_to_host: u64,
-    peak_resident_bytes: u64,
-}
-
-impl From<Stats> for Counts {
-    fn from(stats: Stats) -> Self {
-        Self {
-            requests: stats.requests,
-            faults: stats.faults,
-            prefetches: stats.prefetches,
-            prefetches_wasted: stats.prefetches_wasted,
-            in_place_maps: stats.in_place_maps,
-            evictions: stats.evictions,
-            bytes_to_device: stats.bytes_to_device,
-            bytes_to_host: stats.bytes_to_host,
-            peak_resident_bytes: stats.peak_resident_bytes,
-        }
     }
 }
 

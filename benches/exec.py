@@ -1,0 +1,231 @@
+"""Runs the programs of tests/exec under `um exec` on a GPU: their results, and their times.
+
+    exec.py UM results [NAME...]    every small program, under --check at half its peak
+    exec.py UM times [NAME...]      the large programs: plain, when they fit, and at their budgets
+    exec.py UM peers                what users pick today, on the same models
+
+It prints a line for each run, and exits with 1 if a result is wrong.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+TESTS = Path(__file__).resolve().parent.parent / "tests" / "exec"
+MIB = 1 << 20
+STOPPED = 125
+
+SMALL = [
+    *("compiled", "reduce_overhead", "jax", "ranks", "nccl", "data_loader"),
+    *("llama", "llama_foreach", "llama_7b", "mixtral", "generate", "resnet"),
+    *("convolutions", "lstm", "graph_network", "torch_arrays", "batched_solve"),
+    *("cupy_stencil", "cupy_arrays", "cupy_concatenate"),
+]
+# About two thirds of each one's peak. `generate` is only timed when it fits.
+BUDGETS = {
+    "llama": "17200MB",
+    "llama_7b": "24GiB",
+    "llama_foreach": "7500MB",
+    "resnet": "15600MB",
+    "mixtral": "10700MB",
+    "cupy_stencil": "7700MB",
+    "generate": None,
+}
+# A second budget, for checking what replay predicts.
+OTHER_BUDGETS = {
+    "llama": "21500MB",
+    "llama_7b": "40GiB",
+    "llama_foreach": "9400MB",
+    "resnet": "19500MB",
+    "mixtral": "13400MB",
+    "cupy_stencil": "9600MB",
+}
+# 1.25 times what exceeds the budget.
+HOST_LIMITS = {"llama_7b": "37290MB"}
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    errors: str
+    seconds: float
+    stats: dict[str, Any]
+
+    def reports(self) -> list[dict[str, Any]]:
+        lines = [json.loads(line) for line in self.output.splitlines() if line.startswith("{")]
+        return sorted(lines, key=lambda report: report["rank"])
+
+    def notes(self) -> str:
+        lines = self.errors.splitlines()
+        ours = [line for line in lines if line.startswith("um exec")]
+        return "".join(f"\n    {line[:300]}" for line in (lines[-8:] if self.status else ours))
+
+
+def run(command: list[str], um: str | None = None, *flags: str, limit: float = 150) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        stats = Path(folder, "stats.json")
+        if um:
+            command = [um, "exec", "--stats", str(stats), *flags, "--", *command]
+        start = time.perf_counter()
+        bounded = ["timeout", "-k", "2", str(limit), *command]
+        done = subprocess.run(bounded, capture_output=True, text=True, check=False)
+        seconds = time.perf_counter() - start
+        counts = json.loads(stats.read_text() or "{}") if stats.exists() else {}
+    return Run(done.returncode, done.stdout, done.stderr, seconds, counts)
+
+
+def program(name: str, steps: int, *flags: str) -> list[str]:
+    ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    starter = [sys.executable, *(ranks if name == "ranks" else [])]
+    return [*starter, str(TESTS / "programs.py"), name, str(steps), *flags]
+
+
+def say(right: bool, text: str) -> bool:
+    print("ok" if right else "WRONG", text, flush=True)
+    return right
+
+
+def agrees(paged: Run, plain: Run, again: Run) -> tuple[bool, str]:
+    """Bits must be equal wherever the two plain runs' are, and the result close in any case."""
+    if paged.status or plain.status or again.status or not plain.reports():
+        return False, "failed"
+    stable = total = 0
+    for ours, one, other in zip(paged.reports(), plain.reports(), again.reports(), strict=True):
+        for part, first, second in zip(ours["parts"], one["parts"], other["parts"], strict=True):
+            if first == second != part:
+                return False, f"other bits: {ours['results']} against {one['results']}"
+            stable, total = stable + (first == second), total + 1
+        if abs(ours["result"] - one["result"]) > 1e-2 * abs(one["result"]):
+            return False, f"{ours['result']} against {one['result']}"
+    return True, f"equal bits in the {stable} of {total} parts that repeat"
+
+
+def check_small(um: str, name: str, plain: Run, again: Run) -> bool:
+    peak = max((report["peak_bytes"] for report in plain.reports()), default=0)
+    budget = 8 * MIB if name == "jax" else max(peak // 2, 8 * MIB)
+    paged = run(program(name, 2, "--small"), um, "--check", "--budget", str(budget))
+    right, how = agrees(paged, plain, again)
+    evictions = paged.stats.get("stats", {}).get("evictions", 0)
+    right &= evictions > 0
+    notes = (plain if plain.status else paged).notes()
+    return say(right, f"{name}: {how}; {evictions} evictions; {paged.seconds:.0f} s{notes}")
+
+
+def check_cuda(um: str, folder: str) -> bool:
+    built = run(["make", "-j", "8", "-C", str(TESTS / "cuda"), f"BUILD={folder}"])
+    if built.status:
+        return say(False, f"the C++ programs do not build{built.notes()}")
+    programs = f"{folder}/programs"
+    names = run([programs, "--list"]).output.split()
+    ordinary = [name for name in names if not name.startswith(("stray", "ipc"))]
+    stray = ["--touches-all", "follow_disguised"]
+    cases = [
+        (ordinary, ["--check"], 0),
+        (ordinary, [], 0),
+        (["ipc"], [], 3),
+        (["stray_first"], [], STOPPED),
+        (["stray_later"], ["--check"], STOPPED),
+        (["stray_first", "stray_later"], ["--check", *stray], 0),
+    ]
+    right = True
+    for chosen, flags, status in cases:
+        done = run([programs, *chosen], um, "--budget", "128MiB", *flags)
+        lines = done.output.splitlines()
+        others = "".join(f"\n    {line}" for line in lines if not line.endswith(": ok"))
+        what = f"{len(chosen)} C++ programs {flags}: status {done.status} after {len(lines)}"
+        right &= say(done.status == status, f"{what}; {done.seconds:.0f} s{others}{done.notes()}")
+    return right
+
+
+def check_cudarc(um: str) -> bool:
+    done = run([str(Path(um).with_name("cudarc_program"))], um, "--check", "--budget", "128MiB")
+    right = done.status == 0 and done.stats["stats"]["evictions"] > 0
+    return say(right, f"cudarc{done.notes()}")
+
+
+def results(um: str, names: list[str]) -> bool:
+    names = names or ["cuda", "cudarc", *SMALL]
+    small = [name for name in names if name in SMALL]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(os.cpu_count()) as pool, tempfile.TemporaryDirectory() as folder:
+        checks = [pool.submit(check_cuda, um, folder)] if "cuda" in names else []
+        checks += [pool.submit(check_cudarc, um)] if "cudarc" in names else []
+
+        def check(name: str) -> bool:
+            plain, again = (run(program(name, 2, "--small")) for _ in range(2))
+            return check_small(um, name, plain, again)
+
+        checks += [pool.submit(check, name) for name in small]
+        return all([check.result() for check in checks])
+
+
+def show_times(label: str, done: Run, plain: Run | None = None) -> bool:
+    if done.status or not done.reports():
+        return say(False, f"{label}: status {done.status}{done.notes()}")
+    (report,) = done.reports()
+    line = f"{label}: {report['steady_ms']:.1f} ms a step, peak {report['peak_bytes'] / 1e9:.1f} GB"
+    right = True
+    for base in plain.reports() if plain else []:
+        steps = min(len(base["results"]), len(report["results"]))
+        ours, theirs = report["results"][steps - 1], base["results"][steps - 1]
+        right = abs(ours - theirs) <= 2e-2 * abs(theirs)
+        line += f", {report['steady_ms'] / base['steady_ms']:.3f} x plain"
+        line += f", result {ours:.6g} against {theirs:.6g}"
+    each = [round(ms) for ms in report["ms"]]
+    return say(right, f"{line}; {each}; {done.seconds:.0f} s{done.notes()}")
+
+
+def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
+    right = True
+    for name in names or BUDGETS:
+        command = program(name, {"llama_7b": 6, "generate": 30}.get(name, 10))
+        plain = run(command) if "plain" in modes else None
+        right &= plain is None or show_times(f"{name} plain", plain)
+        if "fits" in modes:
+            right &= show_times(f"{name} fits", run(command, um), plain)
+        if budget := BUDGETS[name]:
+            limits = ["--host-limit", HOST_LIMITS[name]] if name in HOST_LIMITS else []
+            for mode, flags in {
+                "paged": ["--budget", budget, *limits],
+                "recorded": ["--budget", budget, *limits, "--record", str(out / f"{name}.umtrace")],
+                "other": ["--budget", OTHER_BUDGETS[name]],
+            }.items():
+                if mode in modes:
+                    right &= show_times(
+                        f"{name} {mode} {flags[1]}", run(command, um, *flags), plain
+                    )
+    return right
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("um")
+    parser.add_argument("what", choices=["results", "times", "peers"])
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--modes", default="plain,fits,recorded,other", help="also: paged")
+    parser.add_argument("--out", type=Path, default=Path(), help="the folder for recordings")
+    options = parser.parse_args()
+    if options.what == "results":
+        right = results(options.um, options.names)
+    elif options.what == "times":
+        right = times(options.um, options.names, options.modes.split(","), options.out)
+    else:
+        peers = options.names or ["save_on_cpu", "fsdp", "fsdp_7b"]
+        right = all([show_times(name, run(program(name, 3))) for name in peers])
+    sys.exit(0 if right else 1)
+
+
+if __name__ == "__main__":
+    main()

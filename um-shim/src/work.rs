@@ -1,0 +1,317 @@
+//! Running one of the program's copies or launches, with what it touches leased.
+//!
+//! An evicted page's address may show another page's bytes, so a pointer that the search missed
+//! would corrupt data with no error. Each kernel's first launch is therefore *vetted*: it runs
+//! alone, with access to everything that it did not name taken away, so that a miss is a fault.
+
+use std::time::Instant;
+
+use um::Error;
+use um_core::program::{Launch, Use};
+
+use crate::abi::{Address, Code, Extent, Handle, Outcome};
+use crate::calls::Call;
+use crate::driver;
+use crate::lease_stream::LeaseStream;
+use crate::pager::Pager;
+use crate::process::{self, Process, SETTINGS};
+use crate::reach::{
+    Conduct, Graphs, Holders, Kernels, Search, Table, Uses, WINDOW, goes_on, key_of,
+};
+use crate::streams::{LaneId, Streams};
+use crate::summary::{self, Notes, say, stop};
+
+/// A kernel that is known to use tables has every allocation up to this size searched for them.
+const SMALL_HOLDER: u64 = 1 << 20;
+
+/// One operation on one of the program's streams.
+pub struct Work<'a> {
+    pub pager: &'a mut Pager,
+    pub holders: &'a mut Holders,
+    streams: &'a mut Streams,
+    notes: &'a mut Notes,
+    /// `None` if the call runs nothing now. The driver still checks that its memory is mapped.
+    lane: Option<LaneId>,
+    stream: Handle,
+}
+
+/// Has `run` make a call that queues work on a stream, or adds it to the stream's capture.
+pub fn submit(
+    call: &Call,
+    stream: Handle,
+    run: impl FnOnce(&mut Work, &mut Kernels, &mut Graphs) -> Outcome,
+) -> Outcome {
+    begin(call, Some(call.stream(stream)), run)
+}
+
+/// Has `run` make a call that describes work for later.
+pub fn prepare(
+    call: &Call,
+    run: impl FnOnce(&mut Work, &mut Kernels, &mut Graphs) -> Outcome,
+) -> Outcome {
+    begin(call, None, run)
+}
+
+fn begin(
+    call: &Call,
+    stream: Option<Handle>,
+    run: impl FnOnce(&mut Work, &mut Kernels, &mut Graphs) -> Outcome,
+) -> Outcome {
+    let mut process = process::lock();
+    let Some(Process { pager: Some(pager), streams, holders, kernels, graphs, notes, .. }) =
+        process.as_deref_mut()
+    else {
+        drop(process);
+        return call.pass();
+    };
+    let running = stream.filter(|stream| !streams.is_capturing(*stream));
+    let lane = running.map(|stream| streams.enter(stream)).transpose()?;
+    let stream = running.unwrap_or_else(|| pager.own_stream.handle() as Handle);
+    pager.turn += 1;
+    let outcome = run(&mut Work { pager, holders, streams, notes, lane, stream }, kernels, graphs);
+    outcome.and(lane.map_or(Ok(()), |lane| streams.leave(lane)))
+}
+
+fn failure(error: Error, stream: Handle) -> Code {
+    summary::failure(error, driver::lasting_error(stream))
+}
+
+impl Work<'_> {
+    /// Whether the call's work is queued, and not only described.
+    pub fn runs(&self) -> bool {
+        self.lane.is_some()
+    }
+
+    /// Adds the bytes to a lease, if they are ours. They must then lie in one allocation.
+    pub fn claim(&mut self, extent: Extent, how: Use, uses: &mut Uses) -> Outcome {
+        if extent.bytes == 0 || !self.pager.holds(extent.start) {
+            return Ok(());
+        }
+        let (turn, offset) = (self.pager.turn, extent.start - self.pager.addresses.start);
+        let allocation = self.pager.find(extent.start).ok_or(Code::INVALID_VALUE)?;
+        if extent.bytes > allocation.room.end - extent.start {
+            return Err(Code::INVALID_VALUE);
+        }
+        allocation.name(turn);
+        let how = if self.lane.is_some() { how } else { Use::Read };
+        uses.extend(allocation.paged.then_some((offset..offset + extent.bytes, how)));
+        Ok(())
+    }
+
+    /// Makes a call that may touch each allocation from one of these addresses to its end.
+    pub fn run_onwards(
+        &mut self,
+        call: &Call,
+        starts: impl IntoIterator<Item = Address>,
+    ) -> Outcome {
+        let mut uses = Uses::new();
+        for start in starts {
+            let bytes = self.pager.find(start).map_or(0, |allocation| allocation.room.end - start);
+            self.claim(Extent { start, bytes }, Use::Write, &mut uses)?;
+        }
+        self.run(key_of(call.name), &uses, || call.pass())
+    }
+
+    /// Keeps an allocation on the device for good.
+    pub fn pin(&mut self, address: Address) -> Outcome {
+        self.pager.pin(address).map_err(|error| failure(error, self.stream))
+    }
+
+    /// Makes a call that touches exactly these ranges.
+    pub fn run(&mut self, key: u64, uses: &Uses, issue: impl FnOnce() -> Outcome) -> Outcome {
+        if uses.is_empty() || !self.pager.is_leasing() {
+            return issue();
+        }
+        self.leased(key, uses, |_, _| issue())
+    }
+
+    fn leased(
+        &mut self,
+        key: u64,
+        uses: &Uses,
+        issue: impl FnOnce(&Launch, &mut Streams) -> Outcome,
+    ) -> Outcome {
+        let failed = |error| failure(error, self.stream);
+        let on = match self.lane.map(|lane| self.streams.lane(lane)) {
+            Some(lane) => match lane.leased_on.take() {
+                Some(on) => on,
+                None => LeaseStream::new(self.pager, lane.handle, lane.context)?.map_err(failed)?,
+            },
+            None => self.pager.own_stream.clone().into(),
+        };
+        let Pager { heap, timer, .. } = &mut *self.pager;
+        let handle = on.stream.handle() as Handle;
+        let mut mark = || timer.iter_mut().for_each(|timer| timer.mark(handle));
+        mark();
+        let launch = heap.launch(key, uses, &on.stream).map_err(failed)?;
+        mark();
+        let outcome = on.issue(|| issue(&launch, self.streams));
+        mark();
+        launch.end().map_err(failed)?;
+        timer.iter_mut().for_each(|timer| timer.end_launch(handle, heap));
+        if let Some(lane) = self.lane {
+            self.streams.lane(lane).leased_on = Some(on);
+        }
+        outcome
+    }
+
+    /// Whether a launch has to be searched. A kernel of another device cannot reach paged memory.
+    pub fn needs_search(&mut self) -> bool {
+        self.pager.is_leasing()
+            && self.lane.is_some_and(|lane| self.streams.lane(lane).device == self.pager.device)
+    }
+
+    /// Launches a kernel or a graph that was given these words.
+    pub fn launch(&mut self, call: &Call, conduct: &mut Conduct, words: &[u64]) -> Outcome {
+        let guarding = self.pager.is_guarding();
+        if guarding && conduct.touches_all {
+            let uses = self.everything();
+            return self
+                .watch_size(conduct, &uses, |work| work.run(conduct.key, &uses, || call.pass()));
+        }
+        let mut search = Search::default();
+        let reads_tables = guarding && (!conduct.vetted || conduct.table_holder_bytes > 0);
+        search.tables = reads_tables.then(Vec::new);
+        search.follow(words, self.pager, self.holders);
+        search.follow(&self.holders.everywhere(), self.pager, self.holders);
+        if reads_tables {
+            self.read_tables(conduct, &mut search)?;
+        }
+        let vets = guarding && (!conduct.vetted || SETTINGS.check);
+        self.watch_size(conduct, &search.uses, |work| match vets {
+            true => work.vet(call, conduct, &search.uses),
+            false => work.run(conduct.key, &search.uses, || call.pass()),
+        })?;
+        conduct.vetted |= vets;
+        Ok(())
+    }
+
+    fn everything(&mut self) -> Uses {
+        let (turn, base) = (self.pager.turn, self.pager.addresses.start);
+        let named = self.pager.allocations().filter_map(|allocation| {
+            allocation.name(turn);
+            let room = &allocation.room;
+            allocation.paged.then(|| (room.start - base..room.end - base, Use::Write))
+        });
+        named.collect()
+    }
+
+    /// Notes for the summary if the launch runs partly in place.
+    fn watch_size(
+        &mut self,
+        conduct: &Conduct,
+        uses: &Uses,
+        launch: impl FnOnce(&mut Self) -> Outcome,
+    ) -> Outcome {
+        let sizes = || uses.iter().map(|(range, _)| range.end - range.start);
+        let bytes: u64 = sizes().sum();
+        if bytes < self.pager.budget / 2 {
+            return launch(self);
+        }
+        let before = self.pager.manager.stats().in_place_maps;
+        launch(self)?;
+        if self.pager.manager.stats().in_place_maps > before {
+            let most = self.notes.in_place.entry(conduct.name.clone()).or_default();
+            *most = (bytes, sizes().max().unwrap_or(0)).max(*most);
+        }
+        Ok(())
+    }
+
+    /// Follows the pointers that kernels have left in the memory found so far. That waits for the
+    /// stream, so after a kernel's first launch it is done only if some were found then.
+    fn read_tables(&mut self, conduct: &mut Conduct, search: &mut Search) -> Outcome {
+        let started = Instant::now();
+        let largest =
+            if conduct.vetted { conduct.table_holder_bytes.max(SMALL_HOLDER) } else { u64::MAX };
+        if conduct.vetted {
+            *self.notes.read_first.entry(conduct.name.clone()).or_default() += 1;
+        } else {
+            self.wait_for_all(conduct)?;
+        }
+        while let Some(table) = search.tables.as_mut().and_then(Vec::pop) {
+            if table.holder_bytes > largest {
+                continue;
+            }
+            let words = self.read(&table)?;
+            let (start, found) = (table.addresses.start, search.found);
+            // Texture handles are small numbers, which ordinary data is full of.
+            let is_address = |word: &u64| self.holders.address_of(*word) == Some(*word);
+            let is_pointer =
+                |word: &u64| is_address(word) && self.holders.is_pointer(*word, self.pager);
+            let last = words.iter().rposition(is_pointer).map(|index| start + 8 * index as u64);
+            let pointers: Vec<u64> = words.iter().copied().filter(is_pointer).collect();
+            search.follow(&pointers, self.pager, self.holders);
+            if search.found > found {
+                conduct.table_holder_bytes = conduct.table_holder_bytes.max(table.holder_bytes);
+            }
+            let end = start + 8 * words.len() as u64;
+            if goes_on(last, end) {
+                search.suspect(Table { addresses: end..table.addresses.end, ..table });
+            }
+        }
+        self.notes.vetting += started.elapsed();
+        Ok(())
+    }
+
+    /// The first words of a table, as they are after the stream's work so far.
+    fn read(&mut self, table: &Table) -> Outcome<Vec<u64>> {
+        let (start, stream) = (table.addresses.start, self.stream);
+        let mut words = vec![0; ((table.addresses.end - start).min(WINDOW) / 8) as usize];
+        let bytes = size_of_val(&words[..]);
+        let mut uses = Uses::new();
+        if table.paged {
+            self.claim(Extent { start, bytes: bytes as u64 }, Use::Read, &mut uses)?;
+        }
+        // SAFETY: the vector has that many bytes, and outlives the wait below.
+        let copy =
+            || unsafe { driver::cuMemcpyDtoHAsync_v2(words.as_mut_ptr(), start, bytes, stream) };
+        let copied = self.run(0, &uses, copy);
+        driver::synchronize(stream)?;
+        // Addresses that the program has reserved for itself may have nothing mapped.
+        if self.pager.holds(start) { copied.map(|()| words) } else { Ok(words) }
+    }
+
+    fn wait_for_all(&mut self, conduct: &Conduct) -> Outcome {
+        self.streams.wait_for_all(|| say_waiting(conduct))
+    }
+
+    fn vet(&mut self, call: &Call, conduct: &Conduct, uses: &Uses) -> Outcome {
+        let started = Instant::now();
+        self.wait_for_all(conduct)?;
+        let (lane, stream) = (self.lane, self.stream);
+        let outcome = self.leased(conduct.key, uses, |launch, streams| {
+            launch.isolate().map_err(|error| failure(error, stream))?;
+            let ran = call.pass().and_then(|()| {
+                lane.map_or(Ok(()), |lane| streams.leave(lane))?;
+                streams.wait_for_all(|| say_waiting(conduct))
+            });
+            if ran == Err(Code::ILLEGAL_ADDRESS) {
+                stop(&format_args!(
+                    "{} touched memory that um did not foresee. If the program runs without um, \
+                     add {}, and it runs with everything mapped",
+                    describe(conduct),
+                    cure(conduct),
+                ));
+            }
+            ran
+        });
+        self.notes.vetting += started.elapsed();
+        outcome
+    }
+}
+
+fn describe(conduct: &Conduct) -> String {
+    format!("the {}kernel {}", if conduct.is_graph { "graph with the " } else { "" }, conduct.name)
+}
+
+fn cure(conduct: &Conduct) -> String {
+    format!("--touches-all {}", shlex::try_quote(&conduct.name).unwrap_or_default())
+}
+
+fn say_waiting(conduct: &Conduct) {
+    say(format_args!(
+        "still waiting to run {} alone. If kernels here wait for the host or for each other, add {}",
+        describe(conduct),
+        cure(conduct),
+    ));
+}
