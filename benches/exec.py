@@ -2,7 +2,6 @@
 
     exec.py UM results [NAME...]    every small program, under --check at half its peak
     exec.py UM times [NAME...]      the large programs: plain, when they fit, and at their budgets
-    exec.py UM peers                what users pick today, on the same models
 
 It prints a line for each run, and exits with 1 if a result is wrong.
 """
@@ -10,6 +9,7 @@ It prints a line for each run, and exits with 1 if a result is wrong.
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,11 +17,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 TESTS = Path(__file__).resolve().parent.parent / "tests" / "exec"
 MIB = 1 << 20
 STOPPED = 125
+LIMIT_SECONDS = float(os.environ.get("LIMIT_SECONDS", 200))
 
 SMALL = [
     *("compiled", "reduce_overhead", "jax", "ranks", "nccl", "data_loader"),
@@ -39,6 +41,9 @@ BUDGETS = {
     "cupy_stencil": "7700MB",
     "generate": None,
 }
+# What users pick today, on the models of `llama` and `llama_7b`.
+PEERS = ["save_on_cpu", "fsdp", "fsdp_7b"]
+STEPS = {"llama_7b": 6, "generate": 40}
 # A second budget, for checking what replay predicts.
 OTHER_BUDGETS = {
     "llama": "21500MB",
@@ -70,17 +75,38 @@ class Run:
         return "".join(f"\n    {line[:300]}" for line in (lines[-8:] if self.status else ours))
 
 
-def run(command: list[str], um: str | None = None, *flags: str, limit: float = 150) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        stats = Path(folder, "stats.json")
+class Started:
+    """A command that is running, under `um exec` if `um` is given."""
+
+    def __init__(self, command: list[str], um: str | None = None, *flags: str) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        self.stats, self.errors = (Path(self.folder.name, name) for name in ("stats", "errors"))
         if um:
-            command = [um, "exec", "--stats", str(stats), *flags, "--", *command]
+            command = [um, "exec", "--stats", str(self.stats), *flags, "--", *command]
+        with self.errors.open("w") as errors:
+            self.process = subprocess.Popen(
+                command, stdin=PIPE, stdout=PIPE, stderr=errors, text=True, start_new_session=True
+            )
+
+    def until_ready(self) -> None:
+        assert self.process.stdout
+        self.process.stdout.readline()
+
+    def finish(self) -> Run:
         start = time.perf_counter()
-        bounded = ["timeout", "-k", "2", str(limit), *command]
-        done = subprocess.run(bounded, capture_output=True, text=True, check=False)
+        try:
+            output, _ = self.process.communicate("\n", timeout=LIMIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            output, _ = self.process.communicate()
         seconds = time.perf_counter() - start
-        counts = json.loads(stats.read_text() or "{}") if stats.exists() else {}
-    return Run(done.returncode, done.stdout, done.stderr, seconds, counts)
+        with self.folder:
+            stats = json.loads(self.stats.read_text() or "{}") if self.stats.exists() else {}
+            return Run(self.process.returncode, output, self.errors.read_text(), seconds, stats)
+
+
+def run(command: list[str], um: str | None = None, *flags: str) -> Run:
+    return Started(command, um, *flags).finish()
 
 
 def program(name: str, steps: int, *flags: str) -> list[str]:
@@ -162,7 +188,8 @@ def results(um: str, names: list[str]) -> bool:
         checks += [pool.submit(check_cudarc, um)] if "cudarc" in names else []
 
         def check(name: str) -> bool:
-            plain, again = (run(program(name, 2, "--small")) for _ in range(2))
+            both = [Started(program(name, 2, "--small")) for _ in range(2)]
+            plain, again = (started.finish() for started in both)
             return check_small(um, name, plain, again)
 
         checks += [pool.submit(check, name) for name in small]
@@ -186,24 +213,28 @@ def show_times(label: str, done: Run, plain: Run | None = None) -> bool:
 
 
 def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
-    right = True
-    for name in names or BUDGETS:
-        command = program(name, {"llama_7b": 6, "generate": 30}.get(name, 10))
-        plain = run(command) if "plain" in modes else None
-        right &= plain is None or show_times(f"{name} plain", plain)
-        if "fits" in modes:
-            right &= show_times(f"{name} fits", run(command, um), plain)
-        if budget := BUDGETS[name]:
+    """All the programs make their imports at once, and then have the GPU in turn."""
+    waiting = []
+    for name in names or [*BUDGETS, *PEERS]:
+        command = program(name, 3 if name in PEERS else STEPS.get(name, 10), "--wait")
+        ways: dict[str, list[str]] = {"plain": []} if name in PEERS else {"plain": [], "fits": [um]}
+        if budget := BUDGETS.get(name):
             limits = ["--host-limit", HOST_LIMITS[name]] if name in HOST_LIMITS else []
-            for mode, flags in {
-                "paged": ["--budget", budget, *limits],
-                "recorded": ["--budget", budget, *limits, "--record", str(out / f"{name}.umtrace")],
-                "other": ["--budget", OTHER_BUDGETS[name]],
-            }.items():
-                if mode in modes:
-                    right &= show_times(
-                        f"{name} {mode} {flags[1]}", run(command, um, *flags), plain
-                    )
+            ways["paged"] = [um, "--budget", budget, *limits]
+            ways["unpacked"] = ways["paged"]
+            ways["recorded"] = [*ways["paged"], "--record", str(out / f"{name}.umtrace")]
+            ways["other"] = [um, "--budget", OTHER_BUDGETS[name]]
+        for mode in (mode for mode in modes if mode in ways):
+            packing = ["env", "UM_PACK=off"] if mode == "unpacked" else []
+            waiting.append((name, mode, Started([*packing, *command], *ways[mode])))
+    for _, _, started in waiting:
+        started.until_ready()
+    right, plain = True, {}
+    for name, mode, started in waiting:
+        done = started.finish()
+        right &= show_times(f"{name} {mode}", done, plain.get(name))
+        if mode == "plain":
+            plain[name] = done
     return right
 
 
@@ -212,18 +243,18 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("um")
-    parser.add_argument("what", choices=["results", "times", "peers"])
+    parser.add_argument("what", choices=["results", "times"])
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--modes", default="plain,fits,recorded,other", help="also: paged")
+    parser.add_argument("--modes", default="plain,fits,paged,recorded,other", help="also: unpacked")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for recordings")
     options = parser.parse_args()
+    # Packages that are installed read-only may have no compiled files.
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(Path(tempfile.gettempdir(), "um-pycache")))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if options.what == "results":
         right = results(options.um, options.names)
-    elif options.what == "times":
-        right = times(options.um, options.names, options.modes.split(","), options.out)
     else:
-        peers = options.names or ["save_on_cpu", "fsdp", "fsdp_7b"]
-        right = all([show_times(name, run(program(name, 3))) for name in peers])
+        right = times(options.um, options.names, options.modes.split(","), options.out)
     sys.exit(0 if right else 1)
 
 

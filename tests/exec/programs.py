@@ -434,6 +434,17 @@ def run(name: str, steps: int, small: bool) -> dict[str, Any]:
     }
 
 
+def import_for(name: str) -> None:
+    """Imports take longer than the programs, and need no turn on the GPU."""
+    kind, program = PROGRAMS[name]
+    import_module(kind)
+    if kind == "torch":
+        import_module(
+            "torchvision" if program is resnet else "transformers.models.llama.modeling_llama"
+        )
+        import_module("torch._dynamo")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -441,10 +452,16 @@ def main() -> None:
     parser.add_argument("names", help=", ".join(PROGRAMS))
     parser.add_argument("steps", nargs="?", type=int, default=2)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--wait", action="store_true", help="import, and wait for a line of input")
     options = parser.parse_intermixed_args()
     names = options.names.split(",")
     if unknown := [name for name in names if name not in PROGRAMS]:
         parser.error(f"no program is called {unknown[0]}")
+    if options.wait:
+        for name in names:
+            import_for(name)
+        print("ready", flush=True)
+        sys.stdin.readline()
     for name in names:
         # One write, so that the lines of two ranks do not mix.
         sys.stdout.write(json.dumps(run(name, options.steps, options.small)) + "\n")

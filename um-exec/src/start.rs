@@ -19,7 +19,9 @@ const OLDEST_VERSION: c_int = 12040;
 /// The variables by which users choose PyTorch's allocator.
 const TORCH_VARIABLES: [&str; 3] =
     ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"];
-const JAX_VARIABLE: &str = "XLA_PYTHON_CLIENT_ALLOCATOR";
+/// JAX's `platform` allocator maps its memory itself, which cannot be paged.
+const JAX_SETTINGS: [(&str, &str); 2] =
+    [("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async"), ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")];
 
 /// Why the command is still itself.
 pub enum NotStarted {
@@ -66,9 +68,7 @@ fn prepare(settings: &Settings, library: &[u8], program: &mut Command) -> Result
         program.env(TORCH_VARIABLES[0], "backend:cudaMallocAsync");
         program.env("PYTHONPATH", joined([var_os("PYTHONPATH"), Some(folder.join(PYTHON).into())]));
     }
-    if !is_set(JAX_VARIABLE) {
-        program.env(JAX_VARIABLE, "platform");
-    }
+    program.envs(JAX_SETTINGS.into_iter().filter(|(name, _)| !is_set(name)));
     Ok(())
 }
 

@@ -55,6 +55,7 @@ pub struct Pager {
     /// Counts the operations whose allocations were looked up.
     pub turn: u64,
     pub live_bytes: u64,
+    /// The most that was live when work was queued. Libraries try huge sizes, and free them unused.
     pub peak_bytes: u64,
     pub frees: u64,
     allocations: BTreeMap<Address, Allocation>,
@@ -109,6 +110,12 @@ impl Pager {
         self.paging && self.manager.is_exact()
     }
 
+    /// Begins an operation's turn.
+    pub fn next_turn(&mut self) {
+        self.turn += 1;
+        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
+    }
+
     pub fn holds(&self, address: Address) -> bool {
         self.addresses.contains(&address)
     }
@@ -148,7 +155,6 @@ impl Pager {
         let (room, block) = taken?;
         self.made += 1;
         self.live_bytes += bytes;
-        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
         let allocation = Allocation {
             room: room.clone(),
             bytes,

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::time::Duration;
 
+use cpp_demangle::{DemangleOptions, Symbol};
 use um::format_size;
 
 use crate::abi::Code;
@@ -72,6 +73,7 @@ impl Notes {
     /// Finishes the files and says how the run went, unless that has been done.
     pub fn report(&mut self, pager: &mut Pager, lost: bool) {
         let Some(outputs) = pager.outputs.take() else { return };
+        pager.next_turn();
         if let Some(timer) = &mut pager.timer {
             timer.report(&pager.heap);
         }
@@ -133,9 +135,17 @@ impl Notes {
     }
 }
 
-fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
+/// A kernel's name as in its source, without template or other arguments.
+fn readable(name: &str) -> String {
+    let brief = DemangleOptions::new().no_params().no_return_type();
+    let plain = Symbol::new(name).ok().and_then(|symbol| symbol.demangle_with_options(&brief).ok());
+    let plain = plain.as_deref().unwrap_or(name);
+    plain.chars().take_while(|letter| *letter != '<').take(100).collect()
+}
+
+fn some_of<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let names: BTreeSet<String> = names.map(|name| readable(name)).collect();
     let more = names.len().saturating_sub(NAMED);
-    let shown: Vec<String> =
-        names.take(NAMED).map(|name| name.chars().take(100).collect()).collect();
+    let shown: Vec<String> = names.into_iter().take(NAMED).collect();
     shown.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
 }

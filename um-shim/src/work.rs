@@ -67,7 +67,7 @@ fn begin(
     let running = stream.filter(|stream| !streams.is_capturing(*stream));
     let lane = running.map(|stream| streams.enter(stream)).transpose()?;
     let stream = running.unwrap_or_else(|| pager.own_stream.handle() as Handle);
-    pager.turn += 1;
+    pager.next_turn();
     let outcome = run(&mut Work { pager, holders, streams, notes, lane, stream }, kernels, graphs);
     outcome.and(lane.map_or(Ok(()), |lane| streams.leave(lane)))
 }

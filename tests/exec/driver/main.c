@@ -2,7 +2,8 @@
  * The first wrong word, error or violation ends it with status 1.
  *
  * WAY is how it finds the driver's functions: `name` (dlsym, the default), `lookup`
- * (cuGetProcAddress_v2), `old-lookup` (its first version), `name-per-thread` or `lookup-per-thread`. */
+ * (cuGetProcAddress_v2), `old-lookup` (its first version), `name-per-thread` or `lookup-per-thread`.
+ * The variable DRIVER gives a path to load the driver from. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -183,7 +184,7 @@ int main(int count, char **arguments) {
     }
     int has_way = count > 2 && !strcmp(arguments[1], "--by");
     const char *way = has_way ? arguments[2] : "name";
-    library = dlopen("libcuda.so.1", RTLD_NOW);
+    library = dlopen(getenv("DRIVER") ? getenv("DRIVER") : "libcuda.so.1", RTLD_NOW);
     if (!library) fail(__FILE__, __LINE__, "%s", dlerror());
 #define FIND(name, version, per_thread, ...) cu.name = find(way, #name, version, per_thread);
     CALLS(FIND)

@@ -9,11 +9,14 @@ use crate::summary::stop;
 /// An address at which nothing is allocated.
 const NOWHERE: Address = 8;
 
+const IS_MANAGED: u32 = 8;
+
 /// The attributes that depend on the allocation. They all have 64 bits.
 fn own_attribute(which: u32, address: Address, allocation: &Allocation) -> Option<u64> {
     Some(match (which, allocation.owner) {
         (1, Owner::Context(context)) => context as u64,
         (3, _) => address,
+        (4, _) => 0,
         (7 | 20, _) => 1 << 62 | allocation.id,
         (11 | 19, _) => allocation.room.start,
         (12 | 18, _) => allocation.bytes,
@@ -43,8 +46,14 @@ pub unsafe fn attributes(
     ask(resident).result()?;
     for (&which, &out) in which.iter().zip(out).filter(|(_, out)| !out.is_null()) {
         // SAFETY: the caller's promise.
-        own_attribute(which, address, allocation)
-            .inspect(|value| unsafe { out.write_unaligned(*value) });
+        unsafe {
+            match own_attribute(which, address, allocation) {
+                Some(value) => out.write_unaligned(value),
+                // The program did not ask for managed memory, whichever back end it is on.
+                None if which == IS_MANAGED => out.cast::<u8>().write(0),
+                None => {}
+            }
+        }
     }
     Ok(())
 }
@@ -77,10 +86,12 @@ pub unsafe fn memory_info(call: &Call, free: *mut u64, total: *mut u64) -> Outco
         None => (SETTINGS.builder(device as usize).build(), 0),
     };
     let room = |manager: um::Manager| {
-        Ok(manager.budget(um::Device(0))?.saturating_add(manager.host_limit()))
+        let both = manager.budget(um::Device(0))?.saturating_add(manager.host_limit());
+        // What is reported as free can be had in one piece, whatever the pages in flight and in part.
+        Ok(both.saturating_sub(both / 32 + 8 * manager.page_size()))
     };
     let room = manager.and_then(room).unwrap_or_else(|error| stop(&error));
-    for (out, value) in [(free, room.saturating_sub(used)), (total, room)] {
+    for (out, value) in [(free, room.saturating_sub(used)), (total, room.max(used))] {
         // SAFETY: the caller's promise.
         unsafe { out.as_mut() }.into_iter().for_each(|out| *out = value);
     }

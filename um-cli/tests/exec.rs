@@ -1,0 +1,211 @@
+//! `um exec` on the stand-in driver, with the C programs of `tests/exec/driver`.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+const STOPPED: i32 = 125;
+const STRAYS: [&str; 2] = ["stray_first", "stray_later"];
+
+fn programs() -> PathBuf {
+    um_standin::compile_c(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/exec/driver"), &[])
+}
+
+/// `um exec FLAGS --`, on a stand-in with these settings.
+fn exec(settings: &str, flags: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_um"));
+    command.env("LD_LIBRARY_PATH", um_standin::library_dir()).env("UM_STANDIN", settings);
+    command.env("TMPDIR", env!("CARGO_TARGET_TMPDIR")).env_remove("UM_NO_MANAGED");
+    command.arg("exec").args(flags).arg("--");
+    command
+}
+
+struct Ran {
+    status: Option<i32>,
+    out: String,
+    err: String,
+}
+
+impl Ran {
+    fn of(command: &mut Command) -> Self {
+        let Output { status, stdout, stderr } = command.output().unwrap();
+        let [out, err] = [stdout, stderr].map(|text| String::from_utf8(text).unwrap());
+        Self { status: status.code(), out, err }
+    }
+
+    #[track_caller]
+    fn ended(self, status: i32, mentions: &[&str]) -> Self {
+        assert_eq!(self.status, Some(status), "{}{}", self.out, self.err);
+        mentions.iter().for_each(|text| assert!(self.err.contains(text), "{text}: {}", self.err));
+        self
+    }
+}
+
+/// Runs programs under a budget that each of them exceeds.
+fn paged(settings: &str, flags: &[&str], arguments: &[&str]) -> Ran {
+    Ran::of(
+        exec(settings, &[&["--budget", "4MiB"], flags].concat()).arg(programs()).args(arguments),
+    )
+}
+
+fn stats(path: &Path) -> Value {
+    serde_json::from_str::<Value>(&std::fs::read_to_string(path).unwrap()).unwrap()["stats"].take()
+}
+
+fn all_pass(settings: &str, flags: &[&str], way: &str, strays: bool) -> Value {
+    let listed = Ran::of(Command::new(programs()).arg("--list")).out;
+    let names: Vec<_> = listed.lines().filter(|name| strays || !STRAYS.contains(name)).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let flags = [flags, &["--stats", file.path().to_str().unwrap()]].concat();
+    let ran = paged(settings, &flags, &[&["--by", way], &names[..]].concat()).ended(0, &["peak"]);
+    assert_eq!(ran.out.matches(": ok\n").count(), names.len(), "{}", ran.out);
+    stats(file.path())
+}
+
+fn assert_paged(stats: &Value) {
+    assert!(stats["evictions"].as_u64().unwrap() > 1000, "{stats}");
+    assert!(stats["peak_resident_bytes"].as_u64().unwrap() <= 4 << 20, "{stats}");
+}
+
+#[test]
+fn every_program_is_right_when_each_launch_is_vetted() {
+    assert_paged(&all_pass("", &["--check"], "name", false));
+}
+
+#[test]
+fn every_program_is_right_with_per_thread_streams_and_a_random_schedule() {
+    assert_paged(&all_pass("seed=1", &[], "lookup-per-thread", false));
+}
+
+#[test]
+fn every_program_is_right_under_another_policy() {
+    assert_paged(&all_pass("seed=2", &["--policy", "lru"], "lookup", false));
+}
+
+#[test]
+fn every_program_is_right_on_managed_memory_strays_too() {
+    all_pass("", &["--backend", "cuda-managed"], "name-per-thread", true);
+}
+
+#[test]
+fn nothing_moves_while_it_fits_and_reuse_is_still_ordered() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for seed in ["none", "3"] {
+        let flags = ["--budget", "64MiB", "--stats", file.path().to_str().unwrap()];
+        let names = ["unordered_reuse", "stream_ordered", "threads", "stray_first"];
+        Ran::of(exec(&format!("seed={seed}"), &flags).arg(programs()).args(names)).ended(0, &[]);
+        let stats = stats(file.path());
+        assert_eq!((&stats["bytes_to_host"], &stats["evictions"]), (&0.into(), &0.into()));
+    }
+}
+
+#[test]
+fn a_stray_access_stops_the_program_and_the_flag_that_it_names_cures_it() {
+    let message = ["the kernel follow_disguised touched", "add --touches-all follow_disguised"];
+    assert_eq!(paged("", &[], &["stray_first"]).ended(STOPPED, &message).out, "");
+    assert_eq!(paged("", &["--check"], &["stray_later"]).ended(STOPPED, &message).out, "");
+    paged("", &["--check", "--touches-all", "disguised"], &STRAYS).ended(0, &[]);
+}
+
+#[test]
+fn the_summary_says_what_to_change() {
+    let advice = ["fill ran partly from host memory", "raise --budget above 10 MiB", "cuMemMap"];
+    paged("", &[], &["past_the_budget", "own_mappings"]).ended(0, &advice);
+}
+
+#[test]
+fn past_the_host_limit_the_program_is_out_of_memory() {
+    let ran = paged("", &["--host-limit", "1MiB"], &["plain"]).ended(1, &["--host-limit 1 MiB"]);
+    assert!(ran.out.contains("cuMemAlloc") && ran.out.contains("gave 2"), "{}", ran.out);
+}
+
+#[test]
+fn each_process_has_files_of_its_own_and_a_recording_replays_with_its_counts() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = ["--budget", "4MiB", "--stats", "stats.json", "--record", "run.umtrace"];
+    let script = ["sh", "-c", r#"cd / && "$0" plain && "$0" streams"#];
+    let mut command = exec("", &flags);
+    Ran::of(command.current_dir(&folder).args(script).arg(programs())).ended(0, &["um exec ["]);
+
+    let names = std::fs::read_dir(&folder).unwrap().map(|file| file.unwrap().file_name());
+    let names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
+    let endings: Vec<_> = names.iter().filter_map(|name| name.strip_prefix("stats.json")).collect();
+    assert!(names.len() == 4 && endings.len() == 2 && endings.contains(&""), "{names:?}");
+    for ending in endings {
+        let mut replay = Command::new(env!("CARGO_BIN_EXE_um"));
+        replay.current_dir(&folder).args(["replay", &format!("run.umtrace{ending}"), "--json"]);
+        let replayed: Value =
+            serde_json::from_str(&Ran::of(&mut replay).ended(0, &[]).out).unwrap();
+        let live = stats(&folder.path().join(format!("stats.json{ending}")));
+        assert!(live["bytes_to_host"].as_u64().unwrap() > 0);
+        for field in ["evictions", "bytes_to_device", "bytes_to_host"] {
+            assert_eq!(replayed["results"][0][field], live[field], "{field} in {replayed}");
+        }
+    }
+}
+
+#[test]
+fn arguments_streams_statuses_and_signals_pass_through_with_or_without_a_driver() {
+    for has_driver in [true, false] {
+        let shell = |script: &str| {
+            let mut command = exec("", &[]);
+            if !has_driver {
+                command.env_remove("LD_LIBRARY_PATH");
+            }
+            command.args(["sh", "-c", script, "--help", "a b", ""]);
+            command
+        };
+        let input =
+            std::fs::File::open(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")).unwrap();
+        let mut echo = shell(r#"head -n 1; printf '[%s]' "$0" "$@"; echo said >&2; exit 7"#);
+        let ran = Ran::of(echo.stdin(Stdio::from(input))).ended(7, &["said"]);
+        assert_eq!(ran.out, "[package]\n[--help][a b][]");
+        assert_eq!(shell("kill -TERM $$").output().unwrap().status.signal(), Some(15));
+        assert_eq!(shell("kill -PIPE $$").output().unwrap().status.signal(), Some(13));
+    }
+}
+
+#[test]
+fn allocators_are_chosen_unless_the_user_has_chosen() {
+    let shown = |set: &[(&str, &str)]| {
+        let script = "echo $PYTORCH_CUDA_ALLOC_CONF/$XLA_PYTHON_CLIENT_ALLOCATOR";
+        Ran::of(exec("", &[]).envs(set.iter().copied()).args(["sh", "-c", script]))
+            .ended(0, &[])
+            .out
+    };
+    assert_eq!(shown(&[]), "backend:cudaMallocAsync/cuda_async\n");
+    let own = [("PYTORCH_ALLOC_CONF", "backend:native"), ("XLA_PYTHON_CLIENT_ALLOCATOR", "bfc")];
+    assert_eq!(shown(&own), "/bfc\n");
+}
+
+#[test]
+fn a_program_that_cannot_be_paged_is_told_why() {
+    Ran::of(exec("", &[]).arg("no such program")).ended(127, &["cannot run \"no such program\""]);
+    Ran::of(exec("", &[]).arg("/")).ended(126, &["cannot run"]);
+    Ran::of(exec("version=12020", &[]).arg("true")).ended(1, &["CUDA 12.2", "needs 12.4"]);
+    Ran::of(exec("", &["--policy", "lur"]).arg("true")).ended(2, &["lur"]);
+    Ran::of(exec("", &["--stats", "/no/folder/s"]).arg("true")).ended(2, &["/no/folder/s"]);
+    Ran::of(exec("", &["--budget", "1KiB"]).arg(programs()).arg("plain"))
+        .ended(STOPPED, &["too small"]);
+    let mut managed = exec("", &["--backend", "cuda-managed"]);
+    Ran::of(managed.env("UM_NO_MANAGED", "1").arg("true")).ended(2, &["UM_NO_MANAGED"]);
+}
+
+#[test]
+fn an_output_never_replaces_a_file_that_the_program_is_given() {
+    let script = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&script, "true").unwrap();
+    let path = script.path().to_str().unwrap();
+    Ran::of(exec("", &["--record", path]).args(["sh", path])).ended(2, &["name another file"]);
+    assert_eq!(std::fs::read_to_string(path).unwrap(), "true");
+}
+
+#[test]
+fn a_program_that_loads_the_driver_by_its_path_is_reported() {
+    let driver = um_standin::library_dir().join("libcuda.so.1");
+    Ran::of(exec("", &[]).arg(programs()).arg("plain").env("DRIVER", driver))
+        .ended(0, &["bypassed um"]);
+    assert_eq!(Ran::of(exec("", &[]).arg("true")).ended(0, &[]).err, "");
+}
