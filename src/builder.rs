@@ -1,16 +1,14 @@
 //! Making a manager.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use um_core::{Choice, Config};
+use um_core::{Choice, Config, host};
 use um_sim::SimOptions;
 
 use crate::policy::Policy;
 use crate::prefetch::Prefetcher;
-use crate::{Backend, Device, Error, ErrorKind, Manager, Result, host, parse_size};
+use crate::{Backend, Device, Error, ErrorKind, Manager, Result, parse_size, recordings};
 
 /// The settings of a [`Manager`]. Every one has a default.
 ///
@@ -135,7 +133,8 @@ impl Builder {
         Self { synchronous: Some(on), ..self }
     }
 
-    /// Records the run to a file, for `um replay`.
+    /// Records the run to a file, for `um replay`. If another process is recording to it, such as
+    /// this one's parent, `.pid` and this process's number are added to the name.
     pub fn record(self, path: impl Into<PathBuf>) -> Self {
         Self { record: Some(path.into()), ..self }
     }
@@ -185,13 +184,7 @@ impl Builder {
 
         // Settings are checked first, so that a mistake in them does not empty an earlier recording.
         config.settings(&*backend)?;
-        if let Some(path) = self.record.or_else(recording_from_environment) {
-            let file = File::create(&path).map_err(|cause| {
-                let message = format!("cannot create the recording {}", path.display());
-                Error::with_source(ErrorKind::InvalidInput, message, cause)
-            })?;
-            config.record = Some(Box::new(file));
-        }
+        config.record = recordings::create(self.record)?.map(|file| Box::new(file) as _);
         Ok((Manager::new(backend, config)?, passed_over))
     }
 }
@@ -215,16 +208,6 @@ fn parse_switch(text: &str) -> Result<bool> {
         "0" | "false" | "off" | "no" => Ok(false),
         _ => Err(Error::invalid(format!("{text:?} is neither on nor off; write 1 or 0"))),
     }
-}
-
-fn recording_from_environment() -> Option<PathBuf> {
-    static RECORDINGS: AtomicUsize = AtomicUsize::new(0);
-    let mut path = std::env::var_os("UM_RECORD").filter(|path| !path.is_empty())?;
-    match RECORDINGS.fetch_add(1, Relaxed) {
-        0 => {}
-        earlier => path.push(format!(".{}", earlier + 1)),
-    }
-    Some(path.into())
 }
 
 #[test]

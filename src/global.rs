@@ -1,8 +1,9 @@
 //! A process-wide manager, and buffers in `static` items: CUDA's `__managed__` variables.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use bytemuck::Pod;
+use um_core::host::ProcessLock;
 
 use crate::{Builder, Error, Manager, Result, SharedBuffer};
 
@@ -52,18 +53,18 @@ impl<T: Pod> StaticBuffer<T> {
 
 /// A `OnceLock` whose initialiser can fail, and runs on one thread at a time.
 #[derive(Debug)]
-struct Once<T>(OnceLock<T>, Mutex<()>);
+struct Once<T>(OnceLock<T>, ProcessLock<()>);
 
 impl<T> Once<T> {
     const fn new() -> Self {
-        Self(OnceLock::new(), Mutex::new(()))
+        Self(OnceLock::new(), ProcessLock::new())
     }
 
     fn get_or_try(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
         if let Some(made) = self.0.get() {
             return Ok(made);
         }
-        let _making = self.1.lock().unwrap_or_else(PoisonError::into_inner);
+        let _making = self.1.write();
         self.0.get().map_or_else(|| make().map(|made| self.0.get_or_init(|| made)), Ok)
     }
 }

@@ -24,7 +24,7 @@ mod builder;
 mod choice;
 mod dataset;
 mod global;
-mod host;
+mod recordings;
 
 pub use builder::Builder;
 #[doc(no_inline)]
@@ -32,9 +32,9 @@ pub use bytemuck::{Pod, Zeroable};
 pub use choice::Backend;
 pub use dataset::{Dataset, Element};
 pub use global::{StaticBuffer, global, set_global};
-// For the Python bindings.
+// For the bindings.
 #[doc(hidden)]
-pub use host::available as host_room;
+pub use um_core::host::{ProcessLock, available as host_room};
 // For the C and Python bindings. No public signature has it.
 #[doc(hidden)]
 pub use um_core::Access;

@@ -84,7 +84,13 @@ fn what_passes_the_budget_is_accessed_in_place() {
     increment_pages(&mut buffer, 0..4, &stream);
     assert_eq!(
         hints(&driver, &buffer),
-        ["0..1 +accessed-by gpu0", "2..3 +accessed-by gpu0", "1..2 to gpu0", "3..4 to gpu0"]
+        [
+            "0..1 +accessed-by gpu0",
+            "2..3 +accessed-by gpu0",
+            "0..1 and 2..3 to host",
+            "1..2 to gpu0",
+            "3..4 to gpu0"
+        ]
     );
     buffer.evict(..).unwrap();
     assert_eq!(hints(&driver, &buffer), ["1..2 to host", "3..4 to host", "2..3 -accessed-by gpu0"]);

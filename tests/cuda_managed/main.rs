@@ -2,6 +2,7 @@
 
 mod data;
 mod hints;
+mod placement;
 mod platforms;
 
 use std::ffi::c_void;

@@ -1,7 +1,7 @@
 //! The paging engine, policies and buffers of um. Programs use it through the `um` crate.
 //!
 //! This crate is internal. What `um` and `um-lab` re-export is stable under their names. The rest,
-//! such as `backend`, `engine`, `program`, `record`, `Config` and `Choice`, may change in any release.
+//! such as `backend`, `engine`, `host`, `program`, `record`, `Config` and `Choice`, may change in any release.
 
 pub mod backend;
 mod buffer;
@@ -9,6 +9,7 @@ pub mod cache;
 pub mod density;
 pub mod engine;
 mod error;
+pub mod host;
 mod manager;
 mod place;
 pub mod policy;

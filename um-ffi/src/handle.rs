@@ -3,11 +3,11 @@
 //! All kinds draw on one counter that never repeats, so a stale handle or one of another kind is in
 //! no table. An object is dropped outside its table's lock, since that may wait for a device.
 
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use dashmap::DashMap;
+use um::ProcessLock;
 
 use crate::status::{Failure, Outcome, UM_ERROR_BAD_HANDLE};
 
@@ -15,20 +15,20 @@ use crate::status::{Failure, Outcome, UM_ERROR_BAD_HANDLE};
 static NEXT: AtomicUsize = AtomicUsize::new(0x756d << 48);
 
 /// The live objects `T` of one kind, whose handles point to `H`.
-pub(crate) struct Table<H, T> {
+pub(crate) struct Table<H, T: 'static> {
     kind: &'static str,
-    live: LazyLock<DashMap<usize, T>>,
+    live: ProcessLock<BTreeMap<usize, T>>,
     _handle: PhantomData<fn(H)>,
 }
 
 impl<H, T> Table<H, T> {
     pub const fn new(kind: &'static str) -> Self {
-        Self { kind, live: LazyLock::new(DashMap::new), _handle: PhantomData }
+        Self { kind, live: ProcessLock::new(), _handle: PhantomData }
     }
 
     pub fn insert(&self, object: T) -> *mut H {
         let id = NEXT.fetch_add(1, Relaxed);
-        self.live.insert(id, object);
+        self.live.write().insert(id, object);
         std::ptr::without_provenance_mut(id)
     }
 
@@ -36,11 +36,11 @@ impl<H, T> Table<H, T> {
     where
         T: Clone,
     {
-        self.live.get(&handle.addr()).map(|object| object.clone()).ok_or_else(|| self.bad(handle))
+        self.live.read().get(&handle.addr()).cloned().ok_or_else(|| self.bad(handle))
     }
 
     pub fn take(&self, handle: *const H) -> Outcome<T> {
-        self.live.remove(&handle.addr()).map(|(_, object)| object).ok_or_else(|| self.bad(handle))
+        self.live.write().remove(&handle.addr()).ok_or_else(|| self.bad(handle))
     }
 
     fn bad(&self, handle: *const H) -> Failure {

@@ -12,21 +12,20 @@ use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
 
-use parking_lot::Mutex;
-use um::{Builder, Device, Manager};
+use um::{Builder, Device, Manager, ProcessLock};
 
 use crate::registry::{self, Owner};
 use crate::status::{self, Failure, Outcome, UM_OK, guarded};
 
 /// By CUDA ordinal.
-static MANAGERS: Mutex<BTreeMap<usize, (Manager, Device)>> = Mutex::new(BTreeMap::new());
+static MANAGERS: ProcessLock<BTreeMap<usize, (Manager, Device)>> = ProcessLock::new();
 
 /// Makes the hooks allocate from `manager` on each CUDA device that it has. Earlier allocations stay
 /// with their own manager. A device with no manager set gets one with the environment's settings at
 /// its first allocation.
 pub fn set_manager(manager: Manager) {
     for (index, &ordinal) in manager.ordinals().iter().enumerate() {
-        let replaced = MANAGERS.lock().insert(ordinal, (manager.clone(), Device(index)));
+        let replaced = MANAGERS.write().insert(ordinal, (manager.clone(), Device(index)));
         // Outside the lock, since it may wait for its device.
         drop(replaced);
     }
@@ -34,7 +33,7 @@ pub fn set_manager(manager: Manager) {
 
 /// The manager that the hooks use for a CUDA device, if one has been set or made.
 pub fn manager(ordinal: usize) -> Option<Manager> {
-    MANAGERS.lock().get(&ordinal).map(|(manager, _)| manager.clone())
+    MANAGERS.read().get(&ordinal).map(|(manager, _)| manager.clone())
 }
 
 /// The cause of this thread's latest failure in a hook or another call of the C interface.
@@ -45,7 +44,7 @@ pub fn last_error() -> Option<String> {
 pub(crate) fn manager_or_default(ordinal: c_int) -> Outcome<(Manager, Device)> {
     let ordinal = usize::try_from(ordinal)
         .map_err(|_| Failure::invalid(format!("there is no CUDA device {ordinal}")))?;
-    let mut managers = MANAGERS.lock();
+    let mut managers = MANAGERS.write();
     if let Some(known) = managers.get(&ordinal) {
         return Ok(known.clone());
     }

@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::RwLock;
-use um::{Device, ManagedBuffer, SharedBuffer};
+use um::{Device, ManagedBuffer, ProcessLock, SharedBuffer};
 
 use crate::handle::Table;
 use crate::status::{Failure, Outcome, UM_ERROR_BAD_HANDLE};
@@ -38,7 +37,7 @@ struct Extent {
 
 static BUFFERS: Table<BufferHandle, Arc<Buffer>> = Table::new("buffer");
 /// Ordered, so that an address inside a buffer finds it.
-static EXTENTS: RwLock<BTreeMap<usize, Extent>> = RwLock::new(BTreeMap::new());
+static EXTENTS: ProcessLock<BTreeMap<usize, Extent>> = ProcessLock::new();
 
 impl Buffer {
     fn windows(&self) -> impl Iterator<Item = usize> {

@@ -17,7 +17,6 @@ use um_core::backend::{
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
 use crate::access::Access;
-use crate::fork::Process;
 use crate::keys::Keys;
 use crate::mailbox::Mailbox;
 use crate::progress::{Lane, OWN_LANE, OWN_PROGRESS, Progress};
@@ -27,6 +26,7 @@ use crate::signal::{self, ROLE, Role};
 use crate::store::{Frames, Store};
 use crate::stream::SimStream;
 use crate::{SimOptions, limits, sys};
+use um_core::host::Process;
 
 /// The `sim` back end.
 pub struct SimBackend {
@@ -188,7 +188,7 @@ unsafe impl Backend for SimBackend {
             best_page_bytes: sys::HUGE_PAGE as u64,
             min_frames: 16,
             max_frames: limits::frames(),
-            arena_bytes: 16 << 30,
+            arena_bytes: limits::arena_bytes(self.options.devices),
             in_place: true,
             peer_copies: true,
             faults: true,
@@ -202,7 +202,7 @@ unsafe impl Backend for SimBackend {
     }
 
     fn budget_limit(&self) -> Option<u64> {
-        limits::memory()
+        um_core::host::total()
     }
 
     fn start(&mut self, setup: Setup) -> Result<()> {

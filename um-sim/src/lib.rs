@@ -10,7 +10,6 @@
 
 mod access;
 mod backend;
-mod fork;
 mod keys;
 mod launch;
 mod limits;

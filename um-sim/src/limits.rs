@@ -2,6 +2,9 @@
 
 use std::sync::OnceLock;
 
+use um_core::host;
+
+const ARENA_BYTES: u64 = 16 << 30;
 const DEFAULT_BUDGET: u64 = 1 << 30;
 const USUAL_MAP_COUNT: u64 = 65_530;
 
@@ -35,16 +38,16 @@ pub(crate) fn frames() -> u64 {
     map_count().div_ceil(64) * 16
 }
 
-/// The machine's memory, or the cgroup's limit if that is less.
-pub(crate) fn memory() -> Option<u64> {
-    let ram = sysconf(libc::_SC_PHYS_PAGES).map(|pages| pages * os_page() as u64);
-    let groups = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    groups.into_iter().filter_map(read_number).chain(ram).min()
+/// Small buffers share a reservation, which has an alias, a unified address and a window for each
+/// device. Under `ulimit -v` these take an eighth of the limit.
+pub(crate) fn arena_bytes(devices: usize) -> u64 {
+    let share = host::address_limit().map_or(ARENA_BYTES, |all| all / 8 / (devices as u64 + 2));
+    1 << share.clamp(1, ARENA_BYTES).ilog2()
 }
 
 /// A fixed figure, so that runs agree between machines, unless the devices would then take more
 /// than a quarter of the memory.
 pub(crate) fn default_budget(devices: usize) -> u64 {
-    let share = memory().map_or(DEFAULT_BUDGET, |bytes| bytes / 4 / devices as u64);
+    let share = host::total().map_or(DEFAULT_BUDGET, |bytes| bytes / 4 / devices as u64);
     1 << share.clamp(1, DEFAULT_BUDGET).ilog2()
 }

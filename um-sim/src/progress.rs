@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 use um_core::backend::{Fence, Signal};
 use um_core::{Error, ErrorKind, Result};
 
-use crate::fork::Process;
+use um_core::host::Process;
 
 thread_local! {
     /// The lane that this thread runs, or 0.

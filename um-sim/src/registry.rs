@@ -8,8 +8,8 @@ use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 
-use crate::fork::Process;
 use crate::mailbox::Mailbox;
+use um_core::host::Process;
 
 #[derive(Default)]
 struct Slot {

@@ -13,7 +13,7 @@ use um_core::{Device, Error, ErrorKind, Location, Result};
 
 use crate::keys::Keys;
 use crate::mailbox::{Mailbox, Touch};
-use crate::{fork, registry, sys};
+use crate::{registry, sys};
 
 /// What a thread is doing. A back end is named by its mailbox.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,11 +33,10 @@ static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// Installs the handler and the fork hook, the first time.
+/// Installs the handler, the first time.
 pub(crate) fn install() -> Result<()> {
     static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
     let install = || {
-        fork::watch()?;
         PREVIOUS.get_or_init(current_action);
         // A stack overflow can only be reported from the alternate stack.
         set_action(on_signal as Handler as usize, libc::SA_SIGINFO | libc::SA_ONSTACK)

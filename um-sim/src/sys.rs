@@ -44,8 +44,9 @@ pub(crate) fn call(what: &str, bytes: usize, call: impl FnOnce() -> isize) -> Re
         kind = ErrorKind::OutOfHostMemory;
         message += &format!(
             ": the process is out of memory, addresses or mappings (vm.max_map_count is {}; \
-             larger pages need fewer)",
-            limits::map_count()
+             larger pages need fewer){}",
+            limits::map_count(),
+            um_core::host::limits_in_force()
         );
     }
     Err(Error::with_source(kind, message, cause))

@@ -14,6 +14,8 @@ cases! {
     a_file_past_4_gib_is_read: CONCURRENT,
     an_oversize_file_lease_is_staged_up_to_the_limit: IN_PLACE | EXACT,
     a_file_that_changes_or_shrinks_gives_an_error: ANY,
+    a_store_through_a_dirty_mapping_is_noticed: ANY,
+    a_file_is_copied_to_a_unified_address: UNIFIED | CONCURRENT,
     adopted_memory_is_paged_and_given_back: ANY,
     an_oversize_lease_of_adopted_memory_is_written_back: IN_PLACE,
     an_overlapping_registration_falls_back_to_staging: STAND_IN | REGISTERS,
@@ -117,6 +119,37 @@ fn a_file_that_changes_or_shrinks_gives_an_error(rig: &Rig) -> Outcome {
         let (other, items) = rig.filled(&manager, 20)?;
         rig.assert_kernels_see(&other, &items, 1, &stream);
     }
+    Ok(())
+}
+
+fn a_store_through_a_dirty_mapping_is_noticed(rig: &Rig) -> Outcome {
+    let (manager, stream) = rig.start(rig.textbook().pinned_limit(rig.bytes(8)))?;
+    // Not in the temporary folder, which may be a tmpfs.
+    let file = tempfile::NamedTempFile::new_in(std::env::current_exe()?.with_file_name(""))?;
+    file.as_file().set_len(rig.bytes(12))?;
+    let mapping = memmap2::MmapRaw::map_raw(file.as_file())?;
+    // SAFETY: the byte is within the mapping, and nothing else refers to it.
+    let store =
+        |value| unsafe { mapping.as_mut_ptr().add(rig.bytes(11) as usize).write_volatile(value) };
+    store(1);
+    let buffer = manager.map_file::<u64>(file.path(), 0, 12 * rig.page)?;
+    drop(buffer.lease(rig.pages(0..1), &stream)?);
+    store(2);
+    assert_fails(buffer.lease(rig.pages(11..12), &stream), ErrorKind::Io, "changed");
+    Ok(())
+}
+
+fn a_file_is_copied_to_a_unified_address(rig: &Rig) -> Outcome {
+    let (manager, _) = rig.start(rig.builder(FRAMES))?;
+    let items = pattern(9 * rig.page + 1, 0);
+    let file = rig.file(0, &items)?;
+    let (source, target) =
+        (manager.map_file(file.path(), 0, items.len())?, manager.alloc::<u64>(items.len())?);
+    // SAFETY: nothing else uses the target, and the host may use its unified address.
+    source.copy_to_slice(unsafe {
+        std::slice::from_raw_parts_mut(target.unified_ptr()?, items.len())
+    })?;
+    assert!(target.to_vec()? == items);
     Ok(())
 }
 

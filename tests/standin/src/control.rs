@@ -208,6 +208,11 @@ impl Session {
         driver::lock().memory.device_use[device]
     }
 
+    /// The bytes of managed memory that a driver would have on a device, after the work that has run.
+    pub fn managed_on_device(&self, device: usize) -> u64 {
+        driver::lock().managed_on(device)
+    }
+
     /// Pinned host memory: allocations, registrations and host handles.
     pub fn pinned_memory(&self) -> Usage {
         driver::lock().memory.pinned_use

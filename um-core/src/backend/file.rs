@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -28,6 +29,32 @@ impl Stamp {
         let metadata = file.metadata()?;
         Ok(Self { bytes: metadata.len(), modified: metadata.modified()? })
     }
+
+    /// A stamp that the next write changes, however it is made.
+    fn watching(file: &File) -> io::Result<Self> {
+        /// File times move on only at the kernel's ticks.
+        const TICK: Duration = Duration::from_millis(11);
+        if !has_no_writer(file) {
+            // A store through a mapping sets the time only if its page is clean. Some file systems
+            // cannot do this, and have no dirty pages either.
+            let _ = file.sync_data();
+        }
+        let age = Self::of(file)?.modified.elapsed().unwrap_or(TICK);
+        std::thread::sleep(TICK.saturating_sub(age));
+        Self::of(file)
+    }
+}
+
+/// Whether it is known that nobody has the file open for writing. Only then is a read lease given.
+fn has_no_writer(file: &File) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    // SAFETY: the descriptor is open, and these commands take a number.
+    let control =
+        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) } == 0;
+    // A writer that comes while we have the lease sends us a signal, by default a fatal one.
+    control(F_SETSIG, libc::SIGURG)
+        && control(libc::F_SETLEASE, libc::F_RDLCK)
+        && control(libc::F_SETLEASE, libc::F_UNLCK)
 }
 
 impl FileRange {
@@ -41,7 +68,7 @@ impl FileRange {
             return Err(Error::invalid(format!("{shown} is not a regular file")));
         }
         let file = File::open(path).map_err(unreadable)?;
-        let opened_as = Stamp::of(&file).map_err(unreadable)?;
+        let opened_as = Stamp::watching(&file).map_err(unreadable)?;
         if offset.checked_add(bytes).is_none_or(|end| end > opened_as.bytes) {
             return Err(Error::invalid(format!(
                 "{shown} has {} bytes, too few for {bytes} at offset {offset}",
@@ -72,9 +99,23 @@ impl FileRange {
 
     /// Fills `out` from `offset` bytes into the region, and checks the file afterwards.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let read = self.file.read_exact_at(out, self.offset + offset);
+        let read = match self.file.read_exact_at(out, self.offset + offset) {
+            Err(cause) if cause.raw_os_error() == Some(libc::EFAULT) => self.relay(offset, out),
+            read => read,
+        };
         self.check()?;
         read.map_err(|cause| self.unreadable(cause))
+    }
+
+    /// Reads into memory that pages in by faults, which a system call does not take.
+    fn relay(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        const PIECE: usize = 256 << 10;
+        let mut between = vec![0; PIECE.min(out.len())];
+        for (piece, at) in out.chunks_mut(PIECE).zip((self.offset + offset..).step_by(PIECE)) {
+            self.file.read_exact_at(&mut between[..piece.len()], at)?;
+            piece.copy_from_slice(&between[..piece.len()]);
+        }
+        Ok(())
     }
 
     fn unreadable(&self, cause: io::Error) -> Error {

@@ -18,12 +18,10 @@ pub use slice::{ManagedSlice, SubSlice, SubSliceMut};
 pub use stream_copy::Pitched;
 pub use view::{View, ViewMut};
 
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
 
 /// A vector of zeros, or an error where the allocator would end the process.
 fn zeroed_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
-        let size = crate::format_size((len * size_of::<T>()) as u64);
-        Error::new(ErrorKind::OutOfHostMemory, format!("cannot allocate {size} for a copy"))
-    })
+    bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| crate::host::refused((len * size_of::<T>()) as u64, "a copy"))
 }

@@ -194,7 +194,10 @@ impl Engine {
                 _ => Residence::Resident,
             }
         };
-        Ok(span.split(self.settings.page_bytes).map(residence).collect())
+        let count = (span.len() >> self.page_shift) as usize + 2;
+        let mut pages = crate::host::vec_for(count, "the residency of each page")?;
+        pages.extend(span.split(self.settings.page_bytes).map(residence));
+        Ok(pages)
     }
 
     /// The address, over the page size, of a page that a policy was given and has not been told

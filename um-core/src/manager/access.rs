@@ -244,7 +244,7 @@ impl Shared {
     }
 
     pub fn buffer_stats(&self, buffer: Span) -> Stats {
-        let state = self.enter_or_panic();
+        let Some(state) = self.enter_or_panic() else { return Stats::default() };
         Stats {
             resident_bytes: state.engine.resident_bytes(buffer),
             ..state.watchers.stats(buffer)

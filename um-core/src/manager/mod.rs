@@ -19,7 +19,7 @@ mod waits;
 mod watchers;
 
 use std::fmt;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
@@ -112,6 +112,7 @@ impl Manager {
             _faults: relay.clone(),
         });
         relay.0.get_or_init(|| Arc::downgrade(&shared));
+        recording::finish_at_exit(&shared);
         let mover = thread::Builder::new()
             .name("um-mover".into())
             .spawn({
@@ -250,10 +251,10 @@ impl Manager {
         self.shared().quiesce(&mut self.shared().lock()?)
     }
 
-    /// The counters so far.
+    /// The counters so far. In a forked child they are all 0.
     pub fn stats(&self) -> Stats {
         let shared = self.shared();
-        let state = shared.enter_or_panic();
+        let Some(state) = shared.enter_or_panic() else { return Stats::default() };
         Stats {
             host_bytes: shared.memory.stock.bytes(),
             pinned_bytes: shared.memory.pinned.used(),
@@ -265,17 +266,19 @@ impl Manager {
 
     /// The time spent waiting for pages so far.
     pub fn waits(&self) -> Waits {
-        self.shared().stopwatch.read()
+        let shared = self.shared();
+        shared.backend.check_process().map(|()| shared.stopwatch.read()).unwrap_or_default()
     }
 
     /// Subscribes to the engine's decisions from now on. The manager never waits for a subscriber:
     /// while `capacity` events (at most 2^20) are unread, further ones are dropped.
     pub fn events(&self, capacity: usize) -> Receiver<Event> {
-        self.shared().enter_or_panic().watchers.subscribe(capacity.clamp(1, 1 << 20))
+        let Some(mut state) = self.shared().enter_or_panic() else { return channel().1 };
+        state.watchers.subscribe(capacity.clamp(1, 1 << 20))
     }
 
     /// Ends the recording, if there is one, and reports any failure to write it. Dropping the
-    /// manager ends it too.
+    /// manager ends it too, and so does a normal exit.
     pub fn finish_recording(&self) -> Result<()> {
         self.shared().enter()?.recording.finish()
     }

@@ -75,7 +75,6 @@ impl Shared {
 
     /// Locks the state for a call that needs a working device.
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
-        self.backend.check_process()?;
         self.check_not_in_kernel()?;
         let mut state = self.enter()?;
         self.health.check()?;
@@ -87,6 +86,7 @@ impl Shared {
 
     /// Locks the state, for a call that waits for nothing else.
     pub(super) fn enter(&self) -> Result<Locked<'_>> {
+        self.backend.check_process()?;
         match self.state.try_lock() {
             Some(state) => Ok(state),
             None if self.is_in_engine() => {
@@ -97,9 +97,11 @@ impl Shared {
         }
     }
 
-    /// Like `enter`, for a call that has no error to give. The engine catches the panic.
-    pub(super) fn enter_or_panic(&self) -> Locked<'_> {
-        self.enter().unwrap_or_else(|error| panic!("{error}"))
+    /// Like `enter`, for a call that has no error to give. The engine catches the panic, and a
+    /// forked child gets `None`.
+    pub(super) fn enter_or_panic(&self) -> Option<Locked<'_>> {
+        self.backend.check_process().ok()?;
+        Some(self.enter().unwrap_or_else(|error| panic!("{error}")))
     }
 
     /// Refuses a call that may wait for kernels, if it comes from one.

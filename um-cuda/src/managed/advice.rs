@@ -9,7 +9,7 @@ use um_core::backend::{Locations, Span};
 use um_core::{Advice, Device, Error, ErrorKind, Location, ManagedSlice, Result};
 
 use super::ManagedBackend;
-use super::region::Region;
+use super::region::{Region, Told};
 use crate::driver::cu;
 
 const CU_DEVICE_CPU: i32 = -1;
@@ -42,14 +42,47 @@ impl ManagedBackend {
             .try_for_each(|advice| self.tell(&region, buffer, advice, false))
     }
 
+    /// Restores the user's read-mostly advice on the `wanted` pages, or takes it back. While it holds,
+    /// no prefetch takes a copy off a device, and a device makes one of whatever it reads.
+    pub(super) fn duplicate(
+        &self,
+        region: &Region,
+        span: Span,
+        on: bool,
+        wanted: impl Fn(Told) -> bool,
+    ) -> Result<()> {
+        let advice =
+            if on { CU_MEM_ADVISE_SET_READ_MOSTLY } else { CU_MEM_ADVISE_UNSET_READ_MOSTLY };
+        let page = self.page_bytes;
+        let pages = Span { start: span.start / page * page, end: span.end.next_multiple_of(page) };
+        for run in
+            self.runs(region, pages, |told| told.read_mostly && told.single == on && wanted(told))
+        {
+            let _current = self.gpus.get(Device(0)).context.enter()?;
+            let parts = region.notes.lock().read_mostly(run);
+            for part in parts {
+                self.calls.advise(region.extent(Device(0), part), advice, None)?;
+            }
+            self.note(region, run, |told| told.single = !on);
+        }
+        Ok(())
+    }
+
     fn tell(&self, region: &Region, span: Span, advice: Advice, set: bool) -> Result<()> {
         let _current = self.gpus.get(Device(0)).context.enter()?;
         let give = |span, advice, at: Location| {
             self.calls.advise(region.extent(Device(0), span), advice, self.place(at))
         };
         match (advice, set) {
-            (Advice::ReadMostly, true) => give(span, CU_MEM_ADVISE_SET_READ_MOSTLY, Location::Host),
+            (Advice::ReadMostly, true) => {
+                region.notes.lock().set_read_mostly(span, self.page_bytes, true);
+                let runs = self.runs(region, span, |told| !told.single);
+                runs.into_iter()
+                    .try_for_each(|run| give(run, CU_MEM_ADVISE_SET_READ_MOSTLY, Location::Host))?;
+                self.duplicate(region, span, false, |told| told.in_place != Locations::NONE)
+            }
             (Advice::ReadMostly, false) => {
+                region.notes.lock().set_read_mostly(span, self.page_bytes, false);
                 give(span, CU_MEM_ADVISE_UNSET_READ_MOSTLY, Location::Host)
             }
             (Advice::PreferredLocation(at), true) => {
@@ -82,7 +115,8 @@ impl ManagedBackend {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RangeAttributes {
-    /// Whether all of it is advised as read-mostly.
+    /// Whether all of it is advised as read-mostly. A page that has been evicted, or is used in
+    /// place, is not until it next gets a frame.
     pub read_mostly: bool,
     /// The preferred location that all of it shares.
     pub preferred: Option<Location>,

@@ -1,6 +1,6 @@
 //! A region's managed allocations, and what we have told the driver about each of its pages.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUmemAttach_flags;
@@ -55,12 +55,24 @@ impl Drop for Window {
 /// What we have told the driver about one page.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Told {
-    /// The devices that it was sent to and has not been called back from.
+    /// The devices that it was sent to and has not been called back from; and the host, if it was
+    /// sent there to be used in place.
     pub sent: Locations,
     /// The devices that use it in place, which have accessed-by advice for that.
     pub in_place: Locations,
     /// The devices that the user gave accessed-by advice for.
     pub accessed_by: Locations,
+    /// Whether the user gave read-mostly advice for any of it.
+    pub read_mostly: bool,
+    /// Whether we have taken that advice back for now.
+    pub single: bool,
+}
+
+impl Told {
+    /// Whether a prefetch would leave its present copies where they are.
+    pub fn duplicates(self) -> bool {
+        self.read_mostly && !self.single
+    }
 }
 
 #[derive(Default)]
@@ -69,9 +81,38 @@ pub(super) struct Notes {
     pages: FxHashMap<u64, Told>,
     /// The first byte of each range that has had advice.
     pub advised: BTreeSet<u64>,
+    /// The start and end of each range that the user has advised as read-mostly.
+    read_mostly: BTreeMap<u64, u64>,
 }
 
 impl Notes {
+    /// The parts of `span` that the user has advised as read-mostly.
+    pub fn read_mostly(&self, span: Span) -> Vec<Span> {
+        let before =
+            self.read_mostly.range(..span.end).rev().map(|(&start, &end)| Span { start, end });
+        let mut parts: Vec<_> = before.take_while(|part| part.end > span.start).collect();
+        parts.reverse();
+        merged(parts.into_iter().map(|part| part.clip(span)))
+    }
+
+    pub fn set_read_mostly(&mut self, span: Span, page_bytes: u64, set: bool) {
+        while let Some((&start, &end)) =
+            self.read_mostly.range(..span.end).next_back().filter(|(_, end)| **end > span.start)
+        {
+            self.read_mostly.remove(&start);
+            let rest = [(start, span.start), (span.end, end)];
+            self.read_mostly.extend(rest.into_iter().filter(|(start, end)| start < end));
+        }
+        self.read_mostly.extend(set.then_some((span.start, span.end)));
+        for start in span.split(page_bytes).map(|part| part.start / page_bytes * page_bytes) {
+            let page = Span { start, end: start + page_bytes };
+            let any = !self.read_mostly(page).is_empty();
+            self.edit(page, page_bytes, |told| {
+                (told.read_mostly, told.single) = (any, any && told.single)
+            });
+        }
+    }
+
     /// Changes the note of each page that `span` touches.
     pub fn edit(&mut self, span: Span, page_bytes: u64, mut change: impl FnMut(&mut Told)) {
         for number in span.split(page_bytes).map(|part| part.start / page_bytes) {

@@ -65,8 +65,38 @@ impl ManagedBackend {
             self.calls.advise(extent, CU_MEM_ADVISE_SET_ACCESSED_BY, user)?;
             self.note(&region, run, |told| told.in_place = told.in_place.with(device.into()));
         }
+        self.duplicate(&region, span, false, |told| told.in_place.contains(device.into()))?;
+        self.duplicate(&region, span, true, |told| told.in_place == Locations::NONE)?;
         // The pages that make room must not be pushed out while their kernels run.
-        lane.follow(after).map(|()| None)
+        lane.follow(after)?;
+        self.place_on_host(&region, device, span, after)
+    }
+
+    /// Sends the pages that `device` uses in place to the host. Advice alone does not: memory that
+    /// is nowhere yet appears wherever it is first touched.
+    fn place_on_host(
+        &self,
+        region: &Region,
+        device: Device,
+        span: Span,
+        after: &[Fence],
+    ) -> Started {
+        let wanted = |told: Told| {
+            told.in_place.contains(device.into()) && !told.sent.contains(Location::Host)
+        };
+        let runs = self.runs(region, span, wanted);
+        if runs.is_empty() {
+            return Ok(None);
+        }
+        let extents: Vec<_> = runs.iter().map(|run| region.extent(device, *run)).collect();
+        let lane = &self.links[device.0].inward;
+        let fence = lane.run(after, |stream| self.calls.prefetch(&extents, None, stream))?;
+        for part in runs.iter().flat_map(|run| run.split(self.page_bytes)) {
+            if part.len() == self.page_bytes {
+                self.note(region, part, |told| told.sent = told.sent.with(Location::Host));
+            }
+        }
+        Ok(fence)
     }
 
     fn unmap(&self, device: Device, span: Span, after: &[Fence]) -> Started {
@@ -80,13 +110,32 @@ impl ManagedBackend {
             let extent = region.extent(device, run);
             self.calls.advise(extent, CU_MEM_ADVISE_UNSET_ACCESSED_BY, self.place(at))?;
         }
-        self.note(&region, span, |told| told.in_place = told.in_place.without(at));
+        self.note(&region, span, |told| {
+            (told.in_place, told.sent) =
+                (told.in_place.without(at), told.sent.without(Location::Host));
+        });
 
         // The home has the bytes of such a window, so they need not go to the host a second time.
         if region.home.is_some()
             && let Some(fence) = self.discard(&region, device, span, after)?
         {
             return Ok(Some(fence));
+        }
+        if region.home.is_none() {
+            self.duplicate(&region, span, false, |told| told.sent.contains(at))?;
+            // Of a page's copies, that on another device is the one to keep.
+            for other in (0..self.links.len()).map(Device).filter(|other| *other != device) {
+                let shared = |told: Told| {
+                    told.single && told.sent.contains(at) && told.sent.contains(other.into())
+                };
+                self.prefetch(
+                    &region,
+                    device,
+                    &self.runs(&region, span, shared),
+                    other.into(),
+                    after,
+                )?;
+            }
         }
         // Pages that a write-back or another device has taken are gone already.
         let runs = self.runs(&region, span, |told| told.sent.contains(at));
@@ -158,11 +207,12 @@ impl ManagedBackend {
         }
     }
 
-    /// Puts the memory on the device before we write it there, unless it is staged on the host.
+    /// Puts the memory on the device before we write it there, or on the host if it is used in place.
     fn populate(&self, region: &Region, device: Device, span: Span, after: &[Fence]) -> Result<()> {
         if self.takes_hint() {
             let runs = self.runs(region, span, |told| !told.in_place.contains(device.into()));
             self.prefetch(region, device, &runs, device.into(), after)?;
+            self.place_on_host(region, device, span, after)?;
         }
         Ok(())
     }
@@ -189,9 +239,13 @@ impl ManagedBackend {
             let whole = part.len() == self.page_bytes;
             self.note(region, part, |told| {
                 told.sent = match to {
-                    Location::Host if whole => told.sent.without(device.into()),
+                    Location::Host if whole && !told.duplicates() => {
+                        told.sent.without(device.into())
+                    }
                     Location::Host => told.sent,
-                    _ if whole && region.home.is_none() => Locations::only(to),
+                    _ if whole && region.home.is_none() && !told.duplicates() => {
+                        Locations::only(to)
+                    }
                     _ => told.sent.with(to),
                 };
             });
@@ -215,7 +269,11 @@ impl ManagedBackend {
         })?;
         if dropped {
             self.note(region, span, |told| {
-                told.sent = if own { told.sent.without(device.into()) } else { Locations::NONE };
+                told.sent = if own {
+                    told.sent.without(device.into()).without(Location::Host)
+                } else {
+                    Locations::NONE
+                };
             });
         }
         Ok(fence.filter(|_| dropped))

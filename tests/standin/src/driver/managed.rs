@@ -1,4 +1,4 @@
-//! Managed memory: one copy that both sides use, with the advice and prefetches that were asked for.
+//! Managed memory: one store that both sides use, and a model of where a driver would keep each page.
 //!
 //! Without concurrent managed access the CPU is locked out while kernels are queued, as on such a
 //! platform: touching the memory then is a segmentation fault.
@@ -10,7 +10,7 @@ use super::abi::{In, Location, Out};
 use super::block::{Block, CPU_PAGE, READ_WRITE};
 use super::copy::Transfer;
 use super::queue::{Role, Work};
-use super::space::{Kind, span};
+use super::space::{Area, Kind, span};
 use super::{Driver, Outcome, State, supported};
 use crate::{Code, POISON};
 
@@ -32,6 +32,36 @@ struct Hints {
     /// Bit 0 is the CPU, and the devices follow.
     accessed_by: u32,
     prefetched: Option<i32>,
+    /// Who has a copy, with the bits of `accessed_by`. The CPU's own accesses are not seen.
+    copies: u32,
+}
+
+fn bit(processor: i32) -> u32 {
+    1 << (processor + 1)
+}
+
+impl Hints {
+    /// A prefetch of read-mostly memory takes no copy away.
+    fn arrive(&mut self, at: i32) {
+        self.copies = bit(at) | if self.read_mostly { self.copies } else { 0 };
+    }
+
+    /// Accessed-by advice keeps memory where it is, but does not say where it first appears.
+    fn touch(&mut self, device: i32, write: bool) {
+        let stays = self.accessed_by & bit(device) != 0 && self.preferred != Some(device);
+        self.copies = match self.copies {
+            copies if self.read_mostly => bit(device) | if write { 0 } else { copies },
+            copies if copies != 0 && (stays || copies == bit(device)) => copies,
+            _ => bit(self.preferred.unwrap_or(device)),
+        };
+    }
+
+    /// Which copy outlives read-mostly advice is open, unless one is at the preferred location.
+    fn keep_one_copy(&mut self) {
+        let preferred = self.preferred.map_or(0, bit) & self.copies;
+        let on_last_device = self.copies.checked_ilog2().map_or(0, |last| 1 << last);
+        self.copies = if preferred == 0 { on_last_device } else { preferred };
+    }
 }
 
 pub(super) struct Managed {
@@ -78,6 +108,39 @@ impl State {
             Location::HOST | Location::HOST_NUMA | Location::HOST_NUMA_CURRENT => Ok(CPU),
             _ => Err(Code::INVALID_VALUE),
         }
+    }
+
+    /// Changes the hints of a range, if it is managed memory.
+    fn change_hints(&mut self, range: Range<u64>, change: impl FnMut(&mut Hints)) {
+        let area = self.memory.areas.range_mut(..=range.start).next_back().map(|(_, area)| area);
+        if let Some(Area { kind: Kind::Managed(managed), .. }) =
+            area.filter(|area| area.range.contains(&range.start))
+        {
+            managed.hints(whole_pages(range.start, range.end - range.start)).for_each(change);
+        }
+    }
+
+    /// Carries out a prefetch, or with no target a discard.
+    pub(super) fn migrate(&mut self, range: Range<u64>, to: Option<i32>) {
+        self.change_hints(range, |hints| match to {
+            Some(to) => hints.arrive(to),
+            None => hints.copies = 0,
+        });
+    }
+
+    pub(super) fn touch_managed(&mut self, range: Range<u64>, device: usize, write: bool) {
+        self.change_hints(range, |hints| hints.touch(device as i32, write));
+    }
+
+    /// The bytes of managed memory that have a copy on a device.
+    pub(crate) fn managed_on(&self, device: usize) -> u64 {
+        let on_device = |area: &Area| {
+            let Kind::Managed(Managed { hints, .. }) = &area.kind else { return 0 };
+            let runs = hints.iter().zip(hints.keys().skip(1));
+            let held = runs.filter(|((_, hints), _)| hints.copies & bit(device as i32) != 0);
+            held.map(|((start, _), end)| end - start).sum()
+        };
+        self.memory.areas.values().map(on_device).sum()
     }
 
     pub(super) fn attach(&mut self, address: u64, scope: Scope) {
@@ -163,7 +226,8 @@ pub(super) fn prefetch(
     let to = d.processor(to)?;
     let hints = d.managed("cuMemPrefetchAsync", address, bytes)?.hints(whole_pages(address, bytes));
     hints.for_each(|hints| hints.prefetched = Some(to));
-    d.enqueue(stream, Work::Nothing, vec![span(address, bytes)]);
+    let range = span(address, bytes);
+    d.enqueue(stream, Work::Migrate { range: range.clone(), to: Some(to) }, vec![range]);
     Ok(())
 }
 
@@ -180,10 +244,14 @@ pub(super) fn advise(
     let at = if matches!(advice, 3 | 5 | 6) { d.processor(at)? } else { CPU };
     for hints in d.managed("cuMemAdvise", address, bytes)?.hints(whole_pages(address, bytes)) {
         match advice {
-            1 | 2 => hints.read_mostly = advice == 1,
+            1 => hints.read_mostly = true,
+            2 => {
+                hints.read_mostly = false;
+                hints.keep_one_copy();
+            }
             3 | 4 => hints.preferred = (advice == 3).then_some(at),
-            5 => hints.accessed_by |= 1 << (at + 1),
-            _ => hints.accessed_by &= !(1 << (at + 1)),
+            5 => hints.accessed_by |= bit(at),
+            _ => hints.accessed_by &= !bit(at),
         }
     }
     Ok(())
@@ -299,7 +367,8 @@ pub(super) fn discard_batch(
         let mut pages = whole_pages(address, bytes);
         pages.end = d.memory.area(address).map_or(pages.end, |area| area.range.end.min(pages.end));
         let poison = Transfer::fill(d.stream_device(stream), pages.clone(), &[POISON]);
-        d.enqueue(stream, Work::Transfer(poison), vec![pages]);
+        d.enqueue(stream, Work::Transfer(poison), vec![pages.clone()]);
+        d.enqueue(stream, Work::Migrate { range: pages, to: None }, Vec::new());
         d.logged_entries.extend([address, bytes]);
     }
     Ok(())

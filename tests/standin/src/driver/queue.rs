@@ -109,6 +109,7 @@ pub(super) enum Work {
     Transfer(Transfer),
     Free(u64),
     Attach { address: u64, scope: super::managed::Scope },
+    Migrate { range: Range<u64>, to: Option<i32> },
     Kernel(Launch),
     HostFunction(HostCall),
 }
@@ -343,6 +344,7 @@ fn run_head(d: &mut Driver, id: u64) {
             d.memory.remove(address);
         }
         Work::Attach { address, scope } => d.attach(address, scope),
+        Work::Migrate { range, to } => d.migrate(range, to),
         Work::Kernel(launch) => {
             if let Err((code, why)) = MutexGuard::unlocked(d, || launch.run(reached, actor)) {
                 d.crash(context, code, why);

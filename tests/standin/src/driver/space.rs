@@ -241,6 +241,7 @@ impl State {
         write: bool,
     ) -> Result<Vec<Range<u64>>, String> {
         let pieces = self.translate(range.clone(), agent, write)?;
+        self.touch_managed(range.clone(), agent.device(), write);
         let Some(actor) = actor.filter(|_| self.config.races) else { return Ok(pieces) };
         let mut at = range.start;
         for piece in &pieces {

@@ -1,23 +1,31 @@
-//! What only a fresh process shows: a driver that cannot be used, and peak memory.
+//! What only a fresh process shows: a driver that cannot be used, peak memory, limits, exit and fork.
 
 use std::path::Path;
 use std::process::Command;
 
 use um::{Backend, Builder, ErrorKind};
 
+mod exits;
+mod limits;
+
 const CHILD: &str = "UM_TEST_CHILD";
 
 /// Runs the calling test again in a new process that finds its driver in `libraries`, and gives it
 /// `case`.
 fn in_child(libraries: &Path, settings: &str, case: &str) {
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env("LD_LIBRARY_PATH", libraries)
-        .envs([("UM_STANDIN", settings), (CHILD, case)])
-        .output()
-        .unwrap();
+    pass(again(case).env("LD_LIBRARY_PATH", libraries).env("UM_STANDIN", settings));
+}
+
+fn again(case: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, case);
+    command
+}
+
+fn pass(command: &mut Command) {
+    let output = command.output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.contains("1 passed"), "{case}: {report}");
+    assert!(output.status.success() && report.contains("1 passed"), "{command:?}: {report}");
 }
 
 #[test]

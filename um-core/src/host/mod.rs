@@ -1,0 +1,7 @@
+//! What the operating system does to a process: its limits, and forks.
+
+mod fork;
+mod memory;
+
+pub use fork::{Process, ProcessLock};
+pub use memory::{address_limit, available, limits_in_force, refused, total, vec_for};
