@@ -12,6 +12,8 @@ pub struct Results {
     pub outcomes: Vec<Outcome>,
     /// How many different pages the trace requests.
     pub distinct_pages: u64,
+    /// One line on how the trace was read: requests, pages, format, columns and lines skipped.
+    pub reading: String,
     /// What the user should know about the trace, such as that it was cut short.
     pub warnings: Vec<String>,
     /// Why the times of this replay say nothing about a card, if they do not.

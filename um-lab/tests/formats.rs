@@ -7,6 +7,9 @@ use um_lab::{Capacity, Format, Outcome, Replay, Trace};
 
 const PAGES: [u64; 12] = [1, 2, 3, 4, 1, 2, 26, 1, 2, 3, 4, 26];
 
+/// The pages as text, in two xz streams.
+const XZ: &[u8] = include_bytes!("data/pages.txt.xz");
+
 fn trace(bytes: impl Into<Vec<u8>>) -> Trace {
     Trace::from_reader("sample", Cursor::new(bytes.into()))
 }
@@ -76,6 +79,7 @@ fn clean_files() -> [Vec<u8>; 5] {
 #[test]
 fn every_format_is_detected_plain_and_compressed() {
     assert_clean(Trace::from_pages(PAGES), "list");
+    assert_clean(trace(XZ), "xz");
     for bytes in clean_files() {
         let label = String::from_utf8_lossy(&bytes).into_owned();
         let (front, back) = bytes.split_at(bytes.len() / 2);
@@ -238,7 +242,8 @@ fn damaged_binary_files_are_refused_with_their_offset() {
     for packed in [gzip(&oracle_general()), zstd::encode_all(&oracle_general()[..], 1).unwrap()] {
         assert_refused(trace(&packed[..packed.len() - 9]), &["truncated or damaged", "offset"]);
     }
-    assert_refused(trace(*b"\xfd7zXZ\0...."), &["xz"]);
+    assert_refused(trace(&XZ[..XZ.len() - 9]), &["truncated or damaged"]);
+    assert_refused(trace([&[0; 257][..], b"ustar"].concat()), &["tar archive"]);
     assert_refused(trace([1u8, 2, 3, 200].repeat(50)), &["neither text nor"]);
     assert_refused(trace(file("", "{}\n")).format(Format::Um), &["not a um recording"]);
 }

@@ -29,9 +29,8 @@ pub(crate) struct Plan {
     depth: Option<usize>,
     seed: Option<u64>,
     warm_up: Option<String>,
-    format: Option<String>,
-    column: Option<String>,
-    addresses: bool,
+    /// How to read the trace, by the command's names.
+    flags: Vec<(String, String)>,
     calibration: Option<PathBuf>,
     report: Option<PathBuf>,
     timeline: Option<PathBuf>,
@@ -153,11 +152,7 @@ impl Policy for Scripted {
 
 fn run(plan: Plan, failure: &Failure) -> um::Result<um_lab::Results> {
     let mut trace = plan.path.map_or_else(|| Ok(Trace::from_pages(plan.pages)), Trace::open)?;
-    if let Some(format) = plan.format {
-        trace = trace.format(format.parse()?);
-    }
-    trace = plan.column.into_iter().fold(trace, Trace::column);
-    trace = if plan.addresses { trace.addresses() } else { trace };
+    trace = plan.flags.into_iter().fold(trace, |trace, (name, value)| trace.flag(&name, value));
 
     let cost = plan.calibration.map_or(Ok(CostModel::h200()), CostModel::from_calibration)?;
     let mut replay = Replay::new().cost_model(cost);
@@ -189,9 +184,9 @@ fn run(plan: Plan, failure: &Failure) -> um::Result<um_lab::Results> {
     plan.timeline.into_iter().fold(replay, Replay::timeline).run(trace)
 }
 
-/// The outcomes as JSON, and the warnings.
+/// The outcomes as JSON, how the trace was read, and the warnings.
 #[pyfunction]
-pub(crate) fn replay(py: Python<'_>, plan: Plan) -> PyResult<(String, Vec<String>)> {
+pub(crate) fn replay(py: Python<'_>, plan: Plan) -> PyResult<(String, String, Vec<String>)> {
     let failure = Failure::default();
     let results = py.detach(|| run(plan, &failure));
     if let Some(error) = failure.get() {
@@ -199,5 +194,5 @@ pub(crate) fn replay(py: Python<'_>, plan: Plan) -> PyResult<(String, Vec<String
     }
     let results = results.map_err(exception)?;
     let outcomes = serde_json::to_string(&results.outcomes).expect("outcomes are plain data");
-    Ok((outcomes, results.warnings))
+    Ok((outcomes, results.reading, results.warnings))
 }

@@ -74,6 +74,18 @@ def test_a_warm_up_is_left_out_of_the_counts(warm_up):
     assert (outcome.requests, outcome.misses) == (3, 1)
 
 
+def test_keywords_name_the_columns_and_the_outcome_says_how_they_were_read(tmp_path):
+    path = tmp_path / "disks.csv"
+    path.write_text("disk,lba,len,io\n0,8,16,0\n1,8,8,1\n0,16,8,0\n")
+    with pytest.raises(um.InvalidInputError, match=r"line 2: .*--count len"):
+        um.replay(path, column="lba")
+    (outcome,) = um.replay(
+        path, "lru", 1, column=["disk", 2], unit=512, count="len", op="io", ops="0=read,1=write"
+    )
+    assert (outcome.requests, outcome.bytes_to_host) == (4, 4096)
+    assert "3 distinct pages of 4 KiB, read as csv with --column disk,lba" in outcome.reading
+
+
 def test_bad_traces_and_policies_are_refused():
     with pytest.raises(um.InvalidInputError):
         um.replay([])

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use um::{Error, Result, format_size, parse_size};
-use um_lab::{Capacity, CostModel, Format, Outcome, Replay, Results, Trace, WarmUp};
+use um_lab::{Capacity, CostModel, Outcome, Replay, Results, Trace, WarmUp};
 
 use crate::output;
 
 /// Compare policies and budgets on a trace, with no GPU
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording, text, CSV, TSV, JSON Lines, oracleGeneral or uvm-eval file, plain, gzip or
-    /// zstd; - for standard input
+    /// A recording, a table, JSON Lines, a kernel log or binary ids; plain, gzip, zstd or xz; - for
+    /// standard input
     trace: PathBuf,
     /// Policies to compare, or "all" [default: a recording's own, else auto,lru,belady]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', long_help = policy_help())]
@@ -38,15 +38,6 @@ pub struct Args {
     /// Requests (100000), or a share of them (10%), to play first and leave out of the counts
     #[arg(long, alias = "warmup", value_name = "N")]
     warm_up: Option<WarmUp>,
-    /// um, text, csv, tsv, jsonl, oracleGeneral or uvm-eval [default: detected from the content]
-    #[arg(long, value_name = "NAME")]
-    format: Option<Format>,
-    /// The column that holds the pages, by name or by number from 1
-    #[arg(long, value_name = "NAME|NUMBER")]
-    column: Option<String>,
-    /// The values are byte addresses, not page ids
-    #[arg(long)]
-    addresses: bool,
     /// Model time with the output of `um bench --json` [default: an H200's figures]
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
@@ -62,6 +53,64 @@ pub struct Args {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+/// A column is a name, or a number from 1. The lab checks the values.
+#[derive(clap::Args, serde::Serialize)]
+#[command(next_help_heading = "Reading the trace")]
+#[serde(rename_all = "kebab-case")]
+struct Reading {
+    /// um, text, csv, tsv, jsonl, oracleGeneral, uvm-eval, npy, u32 or u64, or a published layout:
+    /// msr, spc, arc, alibaba, tencent, twitter, cachelib, mooncake, lackey or pin [default:
+    /// detected from the content]
+    #[arg(long, value_name = "NAME")]
+    format: Option<String>,
+    /// The column of the pages, by name or by number from 1, after any that say whose they are:
+    /// disk,offset
+    #[arg(long, value_name = "COLUMN,...")]
+    column: Option<String>,
+    /// The keys are byte addresses; short for --keys addresses
+    #[arg(long, conflicts_with = "keys")]
+    #[serde(skip)]
+    addresses: bool,
+    /// What the keys are [default: by the column's name and values]
+    #[arg(long, value_name = "ids|addresses|text")]
+    keys: Option<String>,
+    /// The base of keys with no 0x [default: by the first rows]
+    #[arg(long, value_name = "10|16")]
+    base: Option<String>,
+    /// The keys count units of this many bytes, such as sectors of 512
+    #[arg(long, value_name = "SIZE")]
+    unit: Option<String>,
+    /// The column of a request's size, in bytes
+    #[arg(long, value_name = "COLUMN")]
+    size: Option<String>,
+    /// The sizes count units of this many bytes
+    #[arg(long, value_name = "SIZE")]
+    size_unit: Option<String>,
+    /// The column of how many consecutive keys a row requests
+    #[arg(long, value_name = "COLUMN")]
+    count: Option<String>,
+    /// The column of how many times a row happens
+    #[arg(long, value_name = "COLUMN")]
+    repeat: Option<String>,
+    /// The column of the operation
+    #[arg(long, value_name = "COLUMN")]
+    op: Option<String>,
+    /// What its values mean, like 0=read,1=write,2=delete,*=skip
+    #[arg(long, value_name = "VALUE=MEANING,...")]
+    ops: Option<String>,
+    /// Columns to leave out on purpose
+    #[arg(long, value_name = "COLUMN,...")]
+    ignore: Option<String>,
+    /// The header's line, or 0 if there is none [default: detected]
+    #[arg(long, value_name = "LINE")]
+    header: Option<String>,
+    /// A character, tab, space or none [default: detected]
+    #[arg(long, value_name = "CHARACTER")]
+    separator: Option<String>,
 }
 
 fn policy_help() -> String {
@@ -105,6 +154,7 @@ pub fn run(args: &Args) -> Result<()> {
     if !args.json {
         return output::print(&table(&results));
     }
+    output::note(&format!("um: {}\n", results.reading));
     if let Some(why) = &results.why_no_times {
         output::note(&format!("um: modelled_seconds is no card's time: {why}\n"));
     }
@@ -153,9 +203,11 @@ impl Args {
             Some("-") => Trace::from_reader("standard input", std::io::stdin()),
             _ => Trace::open(&self.trace)?,
         };
-        trace = self.format.into_iter().fold(trace, Trace::format);
-        trace = self.column.iter().fold(trace, Trace::column);
-        Ok(if self.addresses { trace.addresses() } else { trace })
+        let flags = serde_json::to_value(&self.reading).expect("the flags are plain data");
+        for (name, value) in flags.as_object().into_iter().flatten() {
+            trace = value.as_str().into_iter().fold(trace, |trace, value| trace.flag(name, value));
+        }
+        Ok(if self.reading.addresses { trace.addresses() } else { trace })
     }
 }
 
@@ -201,13 +253,7 @@ fn table(results: &Results) -> String {
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<usize> = (0..columns.len()).map(width).collect();
 
-    let first = &results.outcomes[0];
-    let mut text = format!(
-        "{} requests for {} distinct pages of {}\n\n",
-        first.requests,
-        results.distinct_pages,
-        format_size(first.page_bytes)
-    );
+    let mut text = format!("{}\n\n", results.reading);
     for row in &rows {
         text += &format!("{:<1$}", row[0], widths[0]);
         text.extend(

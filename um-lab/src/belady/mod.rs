@@ -13,7 +13,8 @@ use um_core::{Error, Result};
 
 pub(crate) use oracle::{Foresight, Oracle};
 
-/// The whole order of requests. Position `requests + page` stands for "never again".
+/// The whole order of requests. Position `requests + page` stands for "never again", and
+/// `requests + distinct + page` for "not before it is deleted".
 pub(crate) struct Future {
     /// The page at each position.
     pages: Vec<u32>,
@@ -47,19 +48,35 @@ impl Future {
         Self { pages, next, first }
     }
 
+    /// Takes pages with the positions before which they are deleted, in order. Keeping a page after
+    /// its last request before that gains nothing.
+    pub fn delete(&mut self, deletes: &[(usize, usize)]) {
+        let mut last = vec![0; if deletes.is_empty() { 0 } else { self.first.len() }];
+        let mut seen = 0;
+        for &(page, position) in deletes {
+            (seen..position).for_each(|at| last[self.pages[at] as usize] = at as u32);
+            seen = position;
+            self.next[last[page] as usize] = self.deleted(page) as u32;
+        }
+    }
+
+    fn deleted(&self, page: usize) -> usize {
+        self.pages.len() + self.first.len() + page
+    }
+
     /// Moves a page's position on to its next request.
     fn advance(&self, due: &mut u32) {
         *due = self.next.get(*due as usize).copied().unwrap_or(*due);
     }
 
     fn page_at(&self, position: usize) -> Page {
-        let never = || (position - self.pages.len()) as u32;
+        let never = || ((position - self.pages.len()) % self.first.len()) as u32;
         Page::new(self.pages.get(position).copied().unwrap_or_else(never))
     }
 }
 
 /// The policy for plain demand replay, where each request of the future is one hit or miss, and
-/// only victims leave.
+/// only victims and deleted pages leave.
 pub(crate) struct Belady {
     future: Arc<Future>,
     /// How many requests have come.
@@ -69,8 +86,8 @@ pub(crate) struct Belady {
     /// Some positions that were added lately, with their pages. Most victims are among them, which
     /// spares a look far ahead in the trace.
     recent: Vec<(usize, Page)>,
-    /// The position of the page last named as the victim.
-    named: usize,
+    /// The position of the page named as the victim, until it leaves.
+    named: Option<usize>,
 }
 
 const RECENT: usize = 1 << 12;
@@ -79,9 +96,9 @@ const NOTICE: usize = 16;
 
 impl Belady {
     pub fn new(future: Arc<Future>) -> Self {
-        let resident = Positions::new(future.pages.len() + future.first.len());
+        let resident = Positions::new(future.deleted(future.first.len()));
         let recent = vec![(usize::MAX, Page::new(0)); RECENT];
-        Self { future, now: 0, resident, recent, named: 0 }
+        Self { future, now: 0, resident, recent, named: None }
     }
 
     /// Adds the position of the next request for the page now requested, and returns it.
@@ -112,7 +129,7 @@ impl Policy for Belady {
             let (known, page) = self.recent[at % RECENT];
             let page = if known == at { page } else { self.future.page_at(at) };
             if evictable(page) {
-                self.named = at;
+                self.named = Some(at);
                 return Some(page);
             }
             position = self.resident.before(at);
@@ -120,8 +137,8 @@ impl Policy for Belady {
         None
     }
 
-    fn remove(&mut self, _page: Page) {
-        self.resident.remove(self.named);
+    fn remove(&mut self, page: Page) {
+        self.resident.remove(self.named.take().unwrap_or(self.future.deleted(page.index())));
     }
 }
 

@@ -65,17 +65,18 @@ impl Demand {
 
     pub fn play(
         &mut self,
-        block: &[Word],
+        mut block: &[Word],
         ids: &[u64],
         mut map: Option<&mut PageMap>,
     ) -> Result<()> {
-        let (uncounted, counted) = block.split_at(self.warm_up.min(block.len() as u64) as usize);
-        if !uncounted.is_empty() {
+        while self.warm_up > 0 && !block.is_empty() {
+            let uncounted;
+            (uncounted, block) = block.split_at(self.warm_up.min(block.len() as u64) as usize);
             self.serve(uncounted, ids, map.as_deref_mut())?;
-            self.warm_up -= uncounted.len() as u64;
+            self.warm_up -= self.counts.requests;
             (self.counts, self.write_backs) = Default::default();
         }
-        self.serve(counted, ids, map)
+        self.serve(block, ids, map)
     }
 
     fn serve(&mut self, block: &[Word], ids: &[u64], mut map: Option<&mut PageMap>) -> Result<()> {
@@ -93,6 +94,10 @@ impl Demand {
                 self.policy.warm(&group(2));
             }
             let page = request.page();
+            if request.is_delete() {
+                self.delete(page);
+                continue;
+            }
             let missed = !self.resident.has(page);
             let mut victim = None;
             if missed && page.index() == self.known {
@@ -126,6 +131,20 @@ impl Demand {
             }
         }
         Ok(())
+    }
+
+    /// Frees the page's frame, with nothing copied back.
+    #[cold]
+    fn delete(&mut self, page: Page) {
+        self.counts.requests -= 1;
+        if self.resident.has(page) {
+            self.policy.remove(page);
+            self.resident.flip(page);
+            self.free += 1;
+        }
+        if self.dirty.has(page) {
+            self.dirty.flip(page);
+        }
     }
 
     #[inline]

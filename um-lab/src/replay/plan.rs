@@ -5,7 +5,7 @@ use std::path::Path;
 
 use um_core::engine::MAX_PAGE_BYTES;
 use um_core::record::Header;
-use um_core::{Error, ErrorKind, Result};
+use um_core::{Error, ErrorKind, Result, format_size};
 
 use super::demand::Demand;
 use super::recording::Recording;
@@ -17,7 +17,7 @@ use super::workload::{Player, Workload};
 use crate::capacity::Capacity;
 use crate::cost::{Export, why_no_times};
 use crate::outcome::Results;
-use crate::trace::{Identified, Reader, Trace};
+use crate::trace::{Contents, Identified, Reader, Trace};
 use crate::warm_up::WarmUp;
 
 const ID_PAGE_BYTES: u64 = 2 << 20;
@@ -61,11 +61,8 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
             (plan, Workload::Recording(recording))
         }
         Identified::Requests(reader) => {
-            let plan = Plan::new(
-                replay,
-                None,
-                if reader.addresses { ADDRESS_PAGE_BYTES } else { ID_PAGE_BYTES },
-            )?;
+            let usual = if reader.addresses { ADDRESS_PAGE_BYTES } else { ID_PAGE_BYTES };
+            let plan = Plan::new(replay, None, reader.page_bytes.unwrap_or(usual))?;
             if let Some(run) = plan.single_pass(replay)? {
                 return stream(reader, &run).map_err(in_trace);
             }
@@ -100,15 +97,26 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
         player.one(&runs[0], Watch { export: Some(&mut export), ..Watch::default() })?;
         export.finish().map_err(|cause| cannot_write(path, cause))?;
     }
+    let reading = reading(contents, &plan.common);
     let mut advice = None;
     if let Some(path) = &replay.report {
         let study = study::study(&player, &runs, &outcomes)?;
-        std::fs::write(path, study.html(&name, &warnings))
+        std::fs::write(path, study.html(&name, &reading, &warnings))
             .map_err(|cause| cannot_write(path, cause))?;
         advice = Some(study.advice());
     }
     let why_no_times = why_no_times(plan.common.page_bytes);
-    Ok(Results { outcomes, distinct_pages, warnings, why_no_times, advice })
+    Ok(Results { outcomes, distinct_pages, reading, warnings, why_no_times, advice })
+}
+
+fn reading(contents: &Contents, common: &Common) -> String {
+    let Contents { requests, ids, reading, .. } = contents;
+    let warm_up = match common.warm_up {
+        0 => String::new(),
+        requests => format!(" (the first {requests} warm up)"),
+    };
+    let (pages, size) = (ids.len(), format_size(common.page_bytes));
+    format!("{requests} requests{warm_up} for {pages} distinct pages of {size}, {reading}")
 }
 
 /// Plays a live policy as the trace is read, and keeps nothing.
@@ -119,6 +127,7 @@ fn stream(reader: Reader, run: &Run<'_>) -> Result<Results> {
         let mut demand = Demand::new(make()?, run, None);
         let contents =
             reader.read(run.common.page_bytes, &mut |block, ids| demand.play(block, ids, None))?;
+        results.reading = reading(&contents, run.common);
         (results.distinct_pages, results.warnings) = (contents.ids.len() as u64, contents.warnings);
         Ok(demand.finish(run))
     })?;

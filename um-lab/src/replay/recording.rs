@@ -44,7 +44,7 @@ impl Recording {
             }
         }
         let header = Reader::new(BufReader::new(spool.reader()))?.header().clone();
-        let contents = Contents { requests: 0, ids: Vec::new(), warnings: Vec::new() };
+        let contents = Contents { reading: "read as a recording".into(), ..Contents::default() };
         Ok(Self { spool, header, contents })
     }
 

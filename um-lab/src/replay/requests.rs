@@ -6,14 +6,14 @@ use um_core::backend::{RegionId, Span};
 use um_core::engine::{Input, Origins, RegionKind};
 use um_core::policy::Origin;
 use um_core::record::Record;
-use um_core::{Access, Device, Result};
+use um_core::{Access, Device, Location, Result};
 
 use super::run::Run;
 use super::spool::Spool;
 use crate::belady::Future;
 use crate::nvidia::Driver;
 use crate::outcome::Counts;
-use crate::script::Script;
+use crate::script::{Effect, Script};
 use crate::trace::{Contents, Reader, Request};
 
 /// The part of each region that the pages of a trace are laid out in.
@@ -78,11 +78,20 @@ impl Requests {
         let make = || {
             Future::check_length(self.contents.requests, Future::MAX_REQUESTS)?;
             let mut pages = Vec::with_capacity(self.contents.requests as usize);
+            // Each deleted page, and the position of the request that follows its deletion.
+            let mut deletes = Vec::new();
             self.each_block(|block| {
-                pages.extend(block.iter().map(|word| Request(*word).page().index() as u32));
+                for request in block.iter().copied().map(Request) {
+                    match request.is_delete() {
+                        true => deletes.push((request.page().index(), pages.len())),
+                        false => pages.push(request.page().index() as u32),
+                    }
+                }
                 Ok(())
             })?;
-            Ok(Arc::new(Future::new(pages, self.contents.ids.len())))
+            let mut future = Future::new(pages, self.contents.ids.len());
+            future.delete(&deletes);
+            Ok(Arc::new(future))
         };
         self.future.get_or_init(make).clone()
     }
@@ -92,7 +101,11 @@ impl Requests {
         self.each_block(|block| {
             for request in block.iter().copied().map(Request) {
                 counting = counting || driver.end_warm_up(run.common.warm_up);
-                driver.request(self.contents.ids[request.page().index()], request.is_joined());
+                let id = self.contents.ids[request.page().index()];
+                match request.is_delete() {
+                    true => driver.apply(Effect::End, id..id.saturating_add(1)),
+                    false => driver.request(id, request.is_joined()),
+                }
             }
             Ok(())
         })?;
@@ -118,9 +131,17 @@ impl Script for Requests {
         self.each_block(|block| {
             block.iter().copied().map(Request).try_for_each(|request| {
                 let page = span(self.contents.ids[request.page().index()]);
-                let access = if request.is_write() { Access::Write } else { Access::Read };
+                let (at, access) = match request {
+                    // The host fills it again, so that its next miss is a copy like any other.
+                    _ if request.is_delete() => {
+                        give(Input::Discard(page))?;
+                        (Location::Host, Access::Overwrite)
+                    }
+                    _ if request.is_write() => (Device(0).into(), Access::Write),
+                    _ => (Device(0).into(), Access::Read),
+                };
                 let ranges = std::iter::once((page, access)).collect();
-                give(Input::Open { ticket: 0, at: Device(0).into(), ranges })?;
+                give(Input::Open { ticket: 0, at, ranges })?;
                 give(Input::Close(0))
             })
         })

@@ -11,7 +11,7 @@ use crate::cost::Export;
 use crate::trace::Identified;
 use crate::{CostModel, Outcome, Trace};
 
-/// Loops and random requests over scattered ids, a third of them writes.
+/// Loops and random requests over scattered ids, with writes and deletes.
 fn mixed_trace() -> Trace {
     let mut csv = String::from("page,op\n");
     let mut state = 1u64;
@@ -19,7 +19,10 @@ fn mixed_trace() -> Trace {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         let page = if n / 150 % 2 == 0 { n % 37 } else { (state >> 33) % 60 };
         let id = if page < 50 { page } else { u64::MAX / 60 * page };
-        csv += &format!("{id},{}\n", if state >> 20 & 3 == 0 { "w" } else { "r" });
+        csv += &format!(
+            "{id},{}\n",
+            ["w", "w", "delete", "r", "r", "r", "r", "r"][state as usize >> 20 & 7]
+        );
     }
     Trace::from_reader("mixed", Cursor::new(csv))
 }

@@ -33,13 +33,19 @@ impl Study {
         advice::advice(self)
     }
 
-    pub fn html(&self, trace: &str, warnings: &[String]) -> String {
+    pub fn html(&self, trace: &str, reading: &str, warnings: &[String]) -> String {
         let mut out = String::new();
-        self.write(&mut out, trace, warnings).expect("a String takes any text");
+        self.write(&mut out, trace, reading, warnings).expect("a String takes any text");
         out
     }
 
-    fn write(&self, out: &mut String, trace: &str, warnings: &[String]) -> fmt::Result {
+    fn write(
+        &self,
+        out: &mut String,
+        trace: &str,
+        reading: &str,
+        warnings: &[String],
+    ) -> fmt::Result {
         let subject = &self.asked[0];
         let name = std::path::Path::new(trace).file_name().and_then(|name| name.to_str());
         let name = Escaped(name.unwrap_or(trace));
@@ -90,6 +96,7 @@ impl Study {
             out.push_str("<h2>Other budgets</h2>");
             self.write_table(out, &elsewhere)?;
         }
+        write!(out, "<p class='facts'>The trace has {}.</p>", Escaped(reading))?;
         if let Some(why) = why_no_times(subject.page_bytes) {
             write!(out, "<p class='facts'>No times are shown: {}.</p>", Escaped(&why))?;
         }

@@ -1,115 +1,106 @@
-//! Strips compression and UTF-16 from a stream, and tells its format from its first bytes.
+//! Strips compression from a stream, tells its format from its first bytes, and decodes text.
 
-use std::collections::VecDeque;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Cursor, Read};
+use std::sync::Arc;
 
+use encoding_rs_io::DecodeReaderBytes;
 use um_core::{Error, Result, record};
 
-use super::{Bytes, Format, empty, klog, lines, oracle, read_error, rejoin};
+use super::flags::Format;
+use super::lines::{Bytes, empty, is_idle, read_error, trim};
+use super::{binary, klog};
 
-const HEAD_BYTES: u64 = 16 << 10;
 /// A file compressed twice by mistake is read; one that unpacks to itself is not.
 const MAX_LAYERS: usize = 3;
+/// The most memory that an xz file may ask for. `xz -9` takes 65 MiB.
+const MAX_XZ_KIB: u32 = 1 << 20;
 
-/// The format, and the plain bytes from their start.
-pub(super) fn open(mut bytes: Bytes, format: Option<Format>) -> Result<(Format, Bytes)> {
+/// A stream's first bytes, from which its format and layout are judged.
+pub(super) type Head = Arc<[u8]>;
+
+/// The format, the head, and the plain bytes from their start.
+pub(super) fn open(mut bytes: Bytes, format: Option<Format>) -> Result<(Format, Head, Bytes)> {
     for _ in 0..=MAX_LAYERS {
-        let mut head = Vec::new();
-        let read = bytes.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
-        if let Err(cause) = read {
-            // A recording is good up to any cut, a cut in its compression too.
-            if head.starts_with(record::MAGIC) {
-                return Ok((Format::Um, rejoin(head, Box::new(io::empty()))));
-            }
-            return Err(read_error(head.len() as u64, cause));
-        }
+        let (head, whole) = peek(bytes, 16 << 10)?;
         bytes = match head[..] {
             [] => return Err(empty()),
-            [0x1f, 0x8b, 8, ..] => Box::new(flate2::read::MultiGzDecoder::new(rejoin(head, bytes))),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Box::new(
-                zstd::Decoder::new(rejoin(head, bytes)).map_err(|cause| read_error(0, cause))?,
-            ),
-            _ => match utf16_order(&head).filter(|_| format != Some(Format::OracleGeneral)) {
-                Some(unit) => Box::new(Utf16 {
-                    units: BufReader::new(rejoin(head, bytes)),
-                    unit,
-                    ready: VecDeque::new(),
-                }),
-                None => {
-                    return Ok((format.map_or_else(|| detect(&head), Ok)?, rejoin(head, bytes)));
+            [0x1f, 0x8b, 8, ..] => Box::new(flate2::read::MultiGzDecoder::new(whole)),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                Box::new(zstd::Decoder::new(whole).map_err(|cause| read_error(0, cause))?)
+            }
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new_mem_limit(
+                io::BufReader::new(whole),
+                true,
+                MAX_XZ_KIB,
+            )),
+            _ => {
+                use Format::{Csv, JsonLines, Text, UvmEval};
+                let kind = format.map_or_else(|| detect(&head), Ok)?;
+                if !matches!(kind, Text | Csv | JsonLines | UvmEval) {
+                    return Ok((kind, head, whole));
                 }
-            },
+                let (head, text) = peek(Box::new(DecodeReaderBytes::new(whole)), 2 << 20)?;
+                return Ok((format.unwrap_or_else(|| detect_text(&head)), head, text));
+            }
         };
     }
     Err(Error::invalid(format!("it is compressed more than {MAX_LAYERS} times; unpack it first")))
 }
 
+fn peek(mut bytes: Bytes, length: u64) -> Result<(Head, Bytes)> {
+    let mut head = Vec::new();
+    match bytes.by_ref().take(length).read_to_end(&mut head) {
+        Ok(_) => {}
+        // A recording is good up to any cut, a cut in its compression too.
+        Err(_) if head.starts_with(record::MAGIC) => bytes = Box::new(io::empty()),
+        Err(cause) => return Err(read_error(head.len() as u64, cause)),
+    }
+    let head = Head::from(head);
+    Ok((head.clone(), Box::new(Cursor::new(head).chain(bytes))))
+}
+
+/// One of the binary formats, or [`Format::Text`] for any text.
 fn detect(head: &[u8]) -> Result<Format> {
-    const ARCHIVES: [(&[u8], &str); 4] = [
-        (b"\xfd7zXZ\0", "an xz file"),
-        (b"BZh91AY", "a bzip2 file"),
-        (b"PK\x03\x04", "a zip archive or a workbook"),
-        (b"\x04\x22\x4d\x18", "an lz4 file"),
+    const FOREIGN: [(usize, &[u8], &str); 5] = [
+        (0, b"BZh91AY", "a bzip2 file"),
+        (0, b"PK\x03\x04", "a zip or .npz archive, or a workbook"),
+        (0, b"\x04\x22\x4d\x18", "an lz4 file"),
+        (0, b"PAR1\x15", "a Parquet file"),
+        (257, b"ustar", "a tar archive"),
     ];
-    if head.starts_with(record::MAGIC) {
-        return Ok(Format::Um);
-    }
-    if let Some((_, kind)) = ARCHIVES.iter().find(|(magic, _)| head.starts_with(magic)) {
-        return Err(Error::invalid(format!(
-            "it is {kind}; unpack it or save it as CSV (only gzip and zstd are read directly)"
-        )));
-    }
+    let has = |at: usize, magic: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(magic));
     let controls = head.iter().filter(|byte| matches!(byte, 0..=8 | 14..=26 | 0xff)).count();
-    if controls > 1 && controls * 25 > head.len() {
-        if oracle::is_plausible(head) {
-            return Ok(Format::OracleGeneral);
-        }
-        return Err(Error::invalid(
-            "it is neither text nor a known binary trace; if it holds oracleGeneral records, \
-             pass --format oracleGeneral",
-        ));
-    }
-    let text = String::from_utf8_lossy(head);
-    let mut content =
-        text.split(['\n', '\r']).map(lines::trim).filter(|line| !lines::is_idle(line));
-    Ok(if content.clone().take(32).any(|line| klog::payload(line).is_some()) {
-        Format::UvmEval
-    } else if content
-        .next()
-        .is_some_and(|line| line == "[" || line.trim_start_matches(['[', ' ']).starts_with('{'))
+    if has(0, record::MAGIC) {
+        Ok(Format::Um)
+    } else if has(0, b"\x93NUMPY") {
+        Ok(Format::Npy)
+    } else if let Some((.., kind)) = FOREIGN.iter().find(|row| controls > 0 && has(row.0, row.1)) {
+        Err(Error::invalid(format!(
+            "it is {kind}; unpack it or save it as CSV (gzip, zstd and xz are read directly)"
+        )))
+    } else if controls > 1 && binary::is_oracle_general(head) {
+        Ok(Format::OracleGeneral)
+    } else if controls < 2
+        || controls * 25 <= head.len()
+        || has(0, b"\xff\xfe")
+        || has(0, b"\xfe\xff")
     {
-        Format::JsonLines
+        Ok(Format::Text)
     } else {
-        Format::Csv
-    })
+        Err(Error::invalid(
+            "it is neither text nor a known binary trace; pass --format u64 or --format u32 for raw \
+             little-endian integers, or --format oracleGeneral for libCacheSim's records",
+        ))
+    }
 }
 
-/// How to read a code unit, if the head is UTF-16 text with a byte-order mark.
-fn utf16_order(head: &[u8]) -> Option<fn([u8; 2]) -> u16> {
-    let unit = match head {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return None,
-    };
-    // Binary records can begin with the same two bytes.
-    head.as_chunks().0.iter().take(32).all(|pair| unit(*pair) >= 9).then_some(unit)
-}
-
-/// UTF-16 as UTF-8. Half of a surrogate pair becomes U+FFFD, which only titles and comments see.
-struct Utf16 {
-    units: BufReader<Bytes>,
-    unit: fn([u8; 2]) -> u16,
-    ready: VecDeque<u8>,
-}
-
-impl Read for Utf16 {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        while self.ready.len() < out.len() && !self.units.fill_buf()?.is_empty() {
-            let mut pair = [0; 2];
-            self.units.read_exact(&mut pair)?;
-            let letter = char::from_u32((self.unit)(pair).into()).unwrap_or('\u{fffd}');
-            self.ready.extend(letter.encode_utf8(&mut [0; 4]).bytes());
-        }
-        self.ready.read(out)
+fn detect_text(head: &[u8]) -> Format {
+    let text = String::from_utf8_lossy(head);
+    let mut content = text.split(['\n', '\r']).map(trim).filter(|line| !is_idle(line));
+    let is_json = |line: &str| line == "[" || line.trim_start_matches(['[', ' ']).starts_with('{');
+    match () {
+        _ if klog::is_log(content.clone(), &text) => Format::UvmEval,
+        _ if content.next().is_some_and(is_json) => Format::JsonLines,
+        _ => Format::Csv,
     }
 }

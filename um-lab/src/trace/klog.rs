@@ -1,66 +1,79 @@
-//! uvm-eval's kernel logs: `priority,sequence,microseconds,flags;payload` on each line.
+//! uvm-eval's kernel logs, as `/dev/kmsg`, `dmesg`, `journalctl` or a syslog file gives them.
 //!
-//! The payload `s,` opens a batch of faults, `b,` closes it and `f,` is a fault. Any other is some
-//! other message of the kernel's.
+//! Each tool puts a prefix of its own before the message. The message `s,` opens a batch of faults,
+//! `b,` closes it and `f,` is a fault. Any other is some other message of the kernel's.
 
 use um_core::Result;
 
-use super::lines::{self, Lines, at_line, excerpt};
-use super::requests::Collector;
+use super::lines::{Lines, at_line, excerpt, is_idle, trim};
+use super::requests::{Collector, Op};
 
-/// What follows the prefix, if the line is a kernel log record.
-pub(super) fn payload(line: &str) -> Option<&str> {
-    let (prefix, payload) = line.split_once(';')?;
-    let mut fields = prefix.split(',').map(str::trim);
+/// Whether the line starts with `/dev/kmsg`'s `priority,sequence,microseconds,flags;`.
+fn is_kmsg(line: &str) -> bool {
+    let mut fields = line.split_once(';').unwrap_or_default().0.split(',').map(str::trim);
     let numbered = (0..3).all(|_| fields.next().is_some_and(|field| field.parse::<u64>().is_ok()));
-    (numbered && matches!(fields.next(), Some("-" | "c" | "+"))).then_some(payload.trim())
+    numbered && matches!(fields.next(), Some("-" | "c" | "+"))
 }
 
-pub(super) fn read(mut lines: Lines, out: &mut Collector<'_>) -> Result<()> {
-    let (mut started, mut in_batch, mut joined) = (false, false, false);
-    while let Some((number, line)) = lines.next()? {
-        let raw = String::from_utf8_lossy(line);
-        let line = lines::trim(&raw);
-        let Some(payload) = payload(line) else {
-            // The kernel continues a record with indented `KEY=value` lines.
-            let is_title = !started && !line.starts_with(|c: char| c.is_ascii_digit());
-            if lines::is_idle(line) || is_title || (raw.starts_with(' ') && line.contains('=')) {
-                continue;
-            }
-            return Err(at_line(
-                number,
-                format!(
-                    "{} is not a kernel log record like \"4,17,2567,-;f,7fb144000000,...\"; correct \
-                 or remove the line",
-                    excerpt(line)
-                ),
-            ));
-        };
-        started = true;
-        let mut fields = payload.split(',').map(str::trim);
-        match fields.next() {
-            Some("s") => (in_batch, joined) = (true, false),
-            Some("b") => (in_batch, joined) = (false, false),
-            Some("f") => {
-                let (address, write) = fault(fields).ok_or_else(|| {
-                    at_line(number, format!(
-                        "the fault {} is truncated or malformed: it needs a hex address, a time, \
-                         a fault type and an access type; correct or remove the line",
-                        excerpt(payload)
-                    ))
-                })?;
-                out.push_fault(address, write, joined)?;
-                joined = in_batch;
-            }
-            _ => {}
-        }
-    }
-    Ok(())
+/// What follows `tag` where it starts a message. In JSON a quote ends the message.
+fn message<'a>(line: &'a str, tag: &str) -> Option<&'a str> {
+    let starts = |(at, _): &(usize, _)| {
+        *at == 0
+            || line[..*at].ends_with([' ', '\t', ';', ']', '>', '"'])
+            || line[..*at].ends_with("[0m")
+    };
+    let (at, _) = line.match_indices(tag).find(starts)?;
+    line[at + tag.len()..].split('"').next()
 }
 
-fn fault<'a>(mut fields: impl Iterator<Item = &'a str>) -> Option<(u64, bool)> {
+fn fault(fields: &str) -> Option<(u64, Op)> {
+    let mut fields = fields.split(',').map(str::trim);
     let address = u64::from_str_radix(fields.next()?.trim_start_matches("0x"), 16).ok()?;
     // The driver's access types: 0 prefetch, 1 read, 2 write, and then the atomics.
     let access: u8 = fields.nth(2)?.parse().ok()?;
-    Some((address, access >= 2))
+    Some((address, if access >= 2 { Op::Write } else { Op::Read }))
+}
+
+/// Whether the lines of `text` are a log. Any number of other messages may come first.
+pub(super) fn is_log<'a>(mut lines: impl Iterator<Item = &'a str> + Clone, text: &str) -> bool {
+    let is_fault = |fields: &str| fields.split(',').count() > 8 && fault(fields).is_some();
+    lines.clone().take(32).any(is_kmsg)
+        || (text.contains("f,") && lines.any(|line| message(line, "f,").is_some_and(is_fault)))
+}
+
+pub(super) fn read(mut lines: Lines, out: &mut Collector<'_>) -> Result<()> {
+    let (mut kmsg, mut in_batch, mut joined, mut lost) = (false, false, false, None);
+    while let Some((number, line)) = lines.next()? {
+        let line = trim(&line);
+        let refuse = |problem| {
+            at_line(number, format!("{} is {problem}; correct or remove the line", excerpt(line)))
+        };
+        let mark = |tag| message(line, tag).is_some_and(|rest| rest.trim().is_empty());
+        kmsg = kmsg || is_kmsg(line);
+        if is_idle(line) {
+            out.skip("blank or comment", 1);
+        } else if kmsg && line.starts_with(char::is_numeric) && !is_kmsg(line) {
+            return Err(refuse("not a kernel log record like \"4,17,2567,-;f,7fb144000000,...\""));
+        } else if let Some(fields) = message(line, "f,")
+            && (!fields.starts_with(' ') || fault(fields).is_some())
+        {
+            let (address, op) = fault(fields).ok_or_else(|| {
+                refuse(
+                    "a truncated or malformed fault: it needs a hex address, a time and two types",
+                )
+            })?;
+            out.push_fault(address, op, joined)?;
+            joined = in_batch;
+        } else if mark("s,") || mark("b,") {
+            (in_batch, joined) = (mark("s,"), false);
+        } else {
+            out.skip("of other messages", 1);
+            let losses = ["messages dropped", "messages lost", "messages may be lost", "Missed "];
+            lost = lost.or(losses.iter().any(|loss| line.contains(loss)).then_some(number));
+        }
+    }
+    let warning =
+        |number| format!("line {number} says that the log lost messages, so it may lack faults");
+    out.warnings.extend(lost.map(warning));
+    Ok(())
 }

@@ -10,7 +10,8 @@ use memmap2::MmapMut;
 use um_core::cache::warm;
 use um_core::{Error, ErrorKind, Result};
 
-use super::Word;
+/// A page's number and some flags, in the form that is kept between runs.
+pub(crate) type Word = u32;
 
 /// Ids below this index the array, which costs memory only where it is touched.
 const SMALL_IDS: u64 = 1 << 23;
@@ -111,6 +112,16 @@ impl Numbers {
             }
         }
         Ok(())
+    }
+
+    /// The number of an id, if it has one.
+    pub fn find(&self, id: u64) -> Option<Word> {
+        if id < SMALL_IDS {
+            return bytemuck::cast_slice::<_, u32>(&self.small)[id as usize].checked_sub(1);
+        }
+        let slots: &[Slot] = bytemuck::cast_slice(&self.slots);
+        let (before, after) = slots.split_at(home(id, self.seed, slots));
+        after.iter().chain(before).find(|slot| id_of(slot) == id || slot[2] == 0)?[2].checked_sub(1)
     }
 
     fn grow(&mut self) -> Result<()> {

@@ -1,10 +1,13 @@
 //! Turns a trace's ids and address ranges into blocks of requests for densely numbered pages.
 
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
 use um_core::policy::Page;
 use um_core::{Error, Result};
 
-use super::numbers::Numbers;
-use super::{Contents, empty};
+use super::lines::empty;
+use super::numbers::{Numbers, Word};
 
 /// The most distinct pages in a trace.
 pub(crate) const MAX_PAGES: u64 = 1 << 27;
@@ -12,10 +15,15 @@ pub(crate) const MAX_PAGES: u64 = 1 << 27;
 pub(crate) const MAX_REQUEST_PAGES: u64 = 1 << 22;
 const BLOCK: usize = 1 << 13;
 
-/// A page's number and two flags, in the form that is kept between runs.
-pub(crate) type Word = u32;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Op {
+    Read,
+    Write,
+    Delete,
+    Skip,
+}
 
-/// One use of one page.
+/// One use of one page, or its deletion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct Request(pub Word);
@@ -23,9 +31,10 @@ pub(crate) struct Request(pub Word);
 impl Request {
     const WRITE: Word = 1 << 31;
     const JOINED: Word = 1 << 30;
+    const DELETE: Word = 1 << 29;
 
     pub fn page(self) -> Page {
-        Page::new(self.0 & (Self::JOINED - 1))
+        Page::new(self.0 & (Self::DELETE - 1))
     }
 
     pub fn is_write(self) -> bool {
@@ -36,70 +45,92 @@ impl Request {
     pub fn is_joined(self) -> bool {
         self.0 & Self::JOINED != 0
     }
+
+    /// Whether the page's content ends here. That counts as no request.
+    pub fn is_delete(self) -> bool {
+        self.0 & Self::DELETE != 0
+    }
 }
 
 /// Takes a block of [`Request`] words, and the ids of all pages numbered so far.
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[Word], &[u64]) -> Result<()>;
 
+/// What reading a whole trace found.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub requests: u64,
+    /// The trace's own id of each page, by page number.
+    pub ids: Vec<u64>,
+    pub warnings: Vec<String>,
+    /// The format, the flags that read it so, and the lines that gave no request.
+    pub reading: String,
+}
+
 pub(super) struct Collector<'a> {
     /// Turns a value into a page id: 0 for ids, the page size's logarithm for addresses.
-    shift: u32,
+    pub shift: u32,
     ids: Vec<u64>,
     /// The flags of each id, until `flush` adds the page's number.
     words: Vec<Word>,
     numbers: Numbers,
     sink: Sink<'a>,
     requests: u64,
+    skipped: BTreeMap<&'static str, u64>,
     pub warnings: Vec<String>,
 }
 
 impl<'a> Collector<'a> {
     pub fn new(shift: u32, sink: Sink<'a>) -> Result<Self> {
-        let (ids, words) = (Vec::with_capacity(BLOCK), Vec::with_capacity(BLOCK));
-        Ok(Self {
-            shift,
-            ids,
-            words,
-            numbers: Numbers::new()?,
-            sink,
-            requests: 0,
-            warnings: Vec::new(),
-        })
+        let (ids, words, requests, skipped, warnings) = Default::default();
+        Ok(Self { shift, ids, words, numbers: Numbers::new()?, sink, requests, skipped, warnings })
     }
 
-    /// Adds a request for the page that an id or address names.
+    /// Adds a read of the page that an id or address names.
     #[inline]
-    pub fn push(&mut self, value: u64, write: bool) -> Result<()> {
-        self.push_fault(value, write, false)
+    pub fn push(&mut self, value: u64) -> Result<()> {
+        self.push_word(value >> self.shift, 0)
+    }
+
+    pub fn push_fault(&mut self, address: u64, op: Op, joined: bool) -> Result<()> {
+        let write = Word::from(op == Op::Write) * Request::WRITE;
+        self.push_word(address >> self.shift, write + Word::from(joined) * Request::JOINED)
+    }
+
+    pub fn push_page(&mut self, id: u64, op: Op) -> Result<()> {
+        if op != Op::Delete {
+            return self.push_word(id, Word::from(op == Op::Write) * Request::WRITE);
+        }
+        // A page that was never requested is none of the trace's.
+        self.flush()?;
+        let Some(number) = self.numbers.find(id) else { return Ok(()) };
+        (self.sink)(&[number | Request::DELETE], &self.numbers.ids)
     }
 
     #[inline]
-    pub fn push_fault(&mut self, value: u64, write: bool, joined: bool) -> Result<()> {
-        self.ids.push(value >> self.shift);
-        self.words.push(Word::from(write) * Request::WRITE + Word::from(joined) * Request::JOINED);
+    fn push_word(&mut self, id: u64, flags: Word) -> Result<()> {
+        self.ids.push(id);
+        self.words.push(flags);
         if self.ids.len() == BLOCK { self.flush() } else { Ok(()) }
     }
 
-    /// Adds a request for each page that the bytes touch. `locate` places a problem in the file.
-    pub fn push_range(
-        &mut self,
-        address: u64,
-        bytes: u64,
-        write: bool,
-        locate: impl Fn(String) -> Error,
-    ) -> Result<()> {
-        let Some(reach) = bytes.checked_sub(1) else { return Ok(()) };
-        let last = address.checked_add(reach).ok_or_else(|| {
-            locate(format!("{bytes} bytes at {address:#x} pass the last address; correct the size"))
+    /// The pages that `length` bytes or ids touch. There must be at least one.
+    pub fn pages(&self, start: u64, length: u64) -> Result<RangeInclusive<u64>, String> {
+        let last = start.checked_add(length - 1).ok_or_else(|| {
+            format!("a size of {length} at {start:#x} passes the last address; correct the size")
         })?;
-        let (first, last) = (address >> self.shift, last >> self.shift);
+        let (first, last) = (start >> self.shift, last >> self.shift);
         if last - first >= MAX_REQUEST_PAGES {
-            return Err(locate(format!(
-                "a request of {bytes} bytes is over the limit of {MAX_REQUEST_PAGES} pages; \
-                 correct the size, or pass a larger --page-size"
-            )));
+            return Err(format!(
+                "a size of {length} is over the limit of {MAX_REQUEST_PAGES} pages; correct the \
+                 size, or pass a larger --page-size"
+            ));
         }
-        (first..=last).try_for_each(|page| self.push(page << self.shift, write))
+        Ok(first..=last)
+    }
+
+    /// Counts lines or records that gave no request.
+    pub fn skip(&mut self, why: &'static str, count: u64) {
+        *self.skipped.entry(why).or_default() += count;
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -117,11 +148,21 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<Contents> {
+    /// `how` names the format and the flags.
+    pub fn finish(mut self, how: &str) -> Result<Contents> {
         self.flush()?;
+        let kinds = self.skipped.iter().filter(|(_, count)| **count > 0);
+        let kinds: Vec<String> = kinds.map(|(why, count)| format!("{count} {why}")).collect();
+        let skipped = if kinds.is_empty() { "none".to_owned() } else { kinds.join(", ") };
+        let reading = format!("read as {how}; lines skipped: {skipped}");
         if self.requests == 0 {
-            return Err(empty());
+            return Err(Error::invalid(format!("{} (it was {reading})", empty())));
         }
-        Ok(Contents { requests: self.requests, ids: self.numbers.ids, warnings: self.warnings })
+        Ok(Contents {
+            requests: self.requests,
+            ids: self.numbers.ids,
+            warnings: self.warnings,
+            reading,
+        })
     }
 }

@@ -4,12 +4,12 @@ import json
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 
-from . import _core
+from . import _core, _numbers
 from ._manager import Path
-from ._numbers import Size, count, optional_count, optional_size
+from ._numbers import Size, optional_count, optional_size
 
 
 class Policy(ABC):
@@ -62,6 +62,7 @@ class Outcome:
     """The counts of one policy at one capacity, which is in pages.
 
     `modelled_seconds` is a card's time only with pages of 2 MiB or more, as a card has.
+    `reading` says in one line how the trace was read.
     """
 
     policy: str
@@ -79,9 +80,11 @@ class Outcome:
     prefetches_wasted: int
     policy_errors: int
     remaps: int = 0
+    reading: str = field(default="", compare=False)
 
 
 Maker = Callable[[], Policy]
+Column = str | int
 
 
 def _candidate(policy: str | Maker) -> tuple[str, Maker | None]:
@@ -90,6 +93,10 @@ def _candidate(policy: str | Maker) -> tuple[str, Maker | None]:
     if not callable(policy):
         raise TypeError(f"a policy is a name, or a class to make one for each run, not {policy!r}")
     return getattr(policy, "__name__", "custom"), policy
+
+
+def _flag(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def replay(
@@ -103,8 +110,20 @@ def replay(
     seed: int | None = None,
     warm_up: int | str | None = None,
     format: str | None = None,
-    column: str | int | None = None,
+    column: Column | Sequence[Column] | None = None,
     addresses: bool = False,
+    keys: str | None = None,
+    base: int | None = None,
+    unit: Size | None = None,
+    size: Column | None = None,
+    size_unit: Size | None = None,
+    count: Column | None = None,
+    repeat: Column | None = None,
+    op: Column | None = None,
+    ops: str | None = None,
+    ignore: Column | Sequence[Column] | None = None,
+    header: int | None = None,
+    separator: str | None = None,
     calibration: Path | None = None,
     report: Path | None = None,
     timeline: Path | None = None,
@@ -118,9 +137,27 @@ def replay(
     policies = policy if isinstance(policy, Sequence) and not isinstance(policy, str) else [policy]
     capacities = capacity if isinstance(capacity, list | tuple | range) else [capacity]
     path, pages = (trace, ()) if isinstance(trace, str | PathLike) else (None, trace)
+    if addresses and keys is not None:
+        raise TypeError("pass addresses or keys, not both")
+    flags = {
+        "format": format,
+        "column": column,
+        "keys": "addresses" if addresses else keys,
+        "base": base,
+        "unit": unit,
+        "size": size,
+        "size-unit": size_unit,
+        "count": count,
+        "repeat": repeat,
+        "op": op,
+        "ops": ops,
+        "ignore": ignore,
+        "header": header,
+        "separator": separator,
+    }
     plan = {
         "path": path,
-        "pages": [count(page, "a page id") for page in pages],
+        "pages": [_numbers.count(page, "a page id") for page in pages],
         "policies": [_candidate(each) for each in policies],
         "capacities": [str(each) for each in capacities],
         "prefetch": prefetch,
@@ -128,14 +165,12 @@ def replay(
         "depth": optional_count(depth, "depth"),
         "seed": optional_count(seed, "seed"),
         "warm_up": None if warm_up is None else str(warm_up),
-        "format": format,
-        "column": None if column is None else str(column),
-        "addresses": addresses,
+        "flags": [(name, _flag(value)) for name, value in flags.items() if value is not None],
         "calibration": calibration,
         "report": report,
         "timeline": timeline,
     }
-    outcomes, notes = _core.replay(plan)
+    outcomes, reading, notes = _core.replay(plan)
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return [Outcome(**fields) for fields in json.loads(outcomes)]
+    return [Outcome(**fields, reading=reading) for fields in json.loads(outcomes)]
