@@ -11,6 +11,7 @@ use um_core::{Device, Error, Result};
 
 use crate::driver::{self, cu, safely, twice, unavailable};
 use crate::fork::Opener;
+use crate::kernels::Kernels;
 
 /// A device's primary context, which cudarc, PyTorch and CuPy share, or one that the user made.
 pub(crate) struct Context {
@@ -18,6 +19,7 @@ pub(crate) struct Context {
     /// Keeps it alive. A context known only by its handle is its owner's to keep.
     owner: Option<Arc<CudaContext>>,
     spare_events: Mutex<Vec<usize>>,
+    pub kernels: Kernels,
 }
 
 /// Restores the thread's earlier context, which may be another library's choice.
@@ -43,7 +45,12 @@ impl Drop for Current {
 
 impl Context {
     pub fn new(raw: CUcontext, owner: Option<Arc<CudaContext>>) -> Arc<Self> {
-        Arc::new(Self { raw: raw as usize, owner, spare_events: Mutex::default() })
+        Arc::new(Self {
+            raw: raw as usize,
+            owner,
+            spare_events: Mutex::default(),
+            kernels: Kernels::default(),
+        })
     }
 
     pub fn raw(&self) -> CUcontext {
@@ -92,6 +99,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         let _current = self.enter();
+        self.kernels.unload();
         for event in self.spare_events.get_mut().drain(..) {
             // SAFETY: the event is ours, and no fence has it.
             let _ = twice(|| unsafe { cu!(cuEventDestroy_v2(event as CUevent)) });

@@ -8,8 +8,10 @@
 mod context;
 mod driver;
 mod fork;
+mod gather;
 mod home;
 mod interop;
+mod kernels;
 mod managed;
 mod probe;
 mod profile;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
-use um_core::backend::{Block, Fence, Queue, Signal, Stall, Stream};
+use um_core::backend::{Block, Fence, Gather, Queue, Signal, Stall, Stream};
 use um_core::{Device, Result};
 
 use crate::context::{Context, Gpus};
@@ -259,6 +259,11 @@ unsafe impl Queue for UserStream {
         let _current = self.context.enter()?;
         // SAFETY: the stream is live.
         unsafe { cu!(cuStreamSynchronize(self.covering()?.0)) }
+    }
+
+    unsafe fn gather(&self, gather: &Gather) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { crate::gather::queue(&self.context, self.raw as CUstream, gather) }
     }
 
     unsafe fn copy(&self, blocks: &[Block]) -> Result<()> {

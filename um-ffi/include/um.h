@@ -4,7 +4,7 @@
 //   handle or an address that the call would have returned is null.
 // - Handles are checked: one that is null, stale or foreign gives UM_ERROR_BAD_HANDLE.
 // - Other pointers are checked for null, and must otherwise be valid for the whole call. The
-//   memory given to um_read and um_write must not overlap the range that they copy.
+//   memory given to um_read, um_read_rows and um_write must not overlap what they copy.
 // - Zero a struct and set its `size` before use: `um_stats stats = {.size = sizeof stats};`.
 // - Offsets and lengths are in bytes. Devices count from 0 in the manager's own list.
 // - Any thread may use any handle.
@@ -125,6 +125,23 @@ typedef struct um_info {
   // 0 where the driver also moves pages, so that the statistics are estimates.
   int32_t exact;
 } um_info;
+
+// Some rows of a table in a buffer.
+typedef struct um_rows {
+  // `sizeof(um_rows)`.
+  size_t size;
+  // The buffer that the table is in.
+  struct um_buffer *buffer;
+  // The first byte of row 0. The table has as many whole rows as follow it.
+  size_t offset;
+  // The length of a row.
+  size_t row_bytes;
+  // The rows' numbers in host memory, in any order and with any repeats. They can be reused as
+  // soon as a call returns.
+  const int64_t *indices;
+  // How many there are.
+  size_t count;
+} um_rows;
 
 // Counters since a manager or a buffer was made. Those marked (M) are 0 for a buffer.
 typedef struct um_stats {
@@ -345,6 +362,30 @@ um_status um_finish_recording(struct um_manager *manager);
 // Makes the allocator hooks use this manager on each CUDA device that it has, and keep it alive.
 // A device with none set gets a manager with the environment's settings at its first allocation.
 um_status um_set_hook_manager(struct um_manager *manager);
+
+// Leases only the listed rows, for `UM_READ` or `UM_WRITE`, and gives the `address` of row 0.
+// Kernels index the table as usual, and may touch only those rows. Pages of which little is asked
+// are used in place, and move to the device once they are asked for more than those that are there.
+// The other arguments are as for `um_lease_begin`, and `um_lease_end` ends it.
+um_status um_lease_rows(const struct um_rows *rows,
+                        int access,
+                        int device,
+                        void *stream,
+                        struct um_lease **lease,
+                        void **address);
+
+// Queues a copy of the listed rows, in their order, to `to`: any memory of the device apart from the
+// table, such as `cudaMalloc`'s or a range under a write lease on this stream. The device sorts the
+// rows first, which makes those in host memory much faster to read. `device` and `stream` are as for
+// `um_lease_begin`.
+um_status um_gather(const struct um_rows *rows,
+                    void *to,
+                    int device,
+                    void *stream);
+
+// Copies the listed rows, in their order, to ordinary host memory, after waiting for the kernels
+// that write them.
+um_status um_read_rows(const struct um_rows *rows, void *to);
 
 // Fills `stats`, whose `size` the caller has set.
 um_status um_manager_stats(struct um_manager *manager, struct um_stats *stats);

@@ -20,6 +20,14 @@ struct Leases {
 
 static LEASES: Table<LeaseHandle, Leases> = Table::new("lease");
 
+/// Keeps leases open until `um_lease_end`.
+pub(crate) fn keep(
+    reading: Vec<Lease<'static, u8>>,
+    writing: Vec<LeaseMut<'static, u8>>,
+) -> *mut LeaseHandle {
+    LEASES.insert(Leases { reading, writing })
+}
+
 /// The most ranges in one lease.
 pub const UM_MAX_RANGES: usize = 1048576;
 
@@ -49,7 +57,7 @@ unsafe impl Growing for LeaseRange {
 /// # Safety
 ///
 /// `raw` is a stream of the device that outlives the result and its leases.
-unsafe fn borrow(manager: &Manager, device: c_int, raw: *mut c_void) -> Outcome<Stream> {
+pub(crate) unsafe fn borrow(manager: &Manager, device: c_int, raw: *mut c_void) -> Outcome<Stream> {
     // SAFETY: the caller's promise.
     Ok(unsafe { manager.stream_from_raw(args::device(device)?, raw as u64) }?)
 }
@@ -119,7 +127,7 @@ pub unsafe extern "C" fn um_lease_begin(
             // SAFETY: `items` has checked that the item has this field.
             unsafe { (*item).address = lease.as_ptr().cast_mut().cast() };
         }
-        Ok(LEASES.insert(Leases { reading, writing }))
+        Ok(keep(reading, writing))
     };
     // SAFETY: the header's contract.
     unsafe { returning(lease, "lease", begin) }

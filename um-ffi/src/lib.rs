@@ -14,6 +14,7 @@ pub mod hooks;
 mod lease;
 mod manager;
 mod registry;
+mod rows;
 mod stats;
 mod status;
 mod view;

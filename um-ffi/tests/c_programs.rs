@@ -89,6 +89,11 @@ fn the_hooks_serve_any_device_and_stream_until_exit() {
 }
 
 #[test]
+fn rows_are_leased_and_gathered_by_index() {
+    Program::of("tests/c/rows.c").passes_everywhere();
+}
+
+#[test]
 fn the_hooks_use_the_simulator_only_by_name() {
     succeed(Program::of("tests/c/no_gpu.c").command("auto").env("UM_STANDIN", "devices=0"));
 }

@@ -10,7 +10,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use um_core::backend::{Block, Fence, Queue, Signal};
+use um_core::backend::{Block, Fence, Gather, Queue, Signal};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
 use crate::backend::Machine;
@@ -163,6 +163,22 @@ unsafe impl Queue for SimStream {
             machine.turn_to_host();
         }
         self.lane.failure.lock().take().map_or(Ok(()), Err)
+    }
+
+    unsafe fn gather(&self, gather: &Gather) -> Result<()> {
+        let Gather { table, row_bytes, to, .. } = *gather;
+        let (picks, carried) = (gather.picks.to_vec(), gather.carried.to_vec());
+        self.launch(move || {
+            for (pick, to) in picks.into_iter().zip((to..).step_by(row_bytes as usize)) {
+                let (rows, row) = match pick.checked_sub(Gather::CARRIED) {
+                    Some(row) => (carried.as_ptr(), row),
+                    None => (table as *const u8, pick),
+                };
+                let bytes = row_bytes as usize;
+                // SAFETY: the row is ours or leased on this stream, and the caller vouches for `to`.
+                unsafe { rows.wrapping_add(row * bytes).copy_to_nonoverlapping(to as _, bytes) };
+            }
+        })
     }
 
     unsafe fn copy(&self, blocks: &[Block]) -> Result<()> {

@@ -28,6 +28,8 @@ fn workload(rig: &Rig, builder: Builder) -> Outcome<Stats> {
             drop(manager.lease((buffer.request(range.clone()), scratch.request(..9)), &stream)?);
             assert_same(&buffer.read(range.clone())?, &items[range]);
         }
+        let rows = [0; 9].map(|_| random.below(items.len() / 512));
+        drop(buffer.lease_rows(512, &rows, &stream)?);
         buffer.advise(rig.pages(pass..pass + 1), Advice::AccessedBy(FIRST))?;
         manager.set_budget(FIRST, rig.bytes(20 - pass))?;
     }

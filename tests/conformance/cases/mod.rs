@@ -11,6 +11,7 @@ mod leases;
 mod limits;
 mod ordering;
 mod phases;
+mod rows;
 
 use crate::harness::Case;
 
@@ -27,6 +28,7 @@ pub fn all() -> Vec<Case> {
         limits::CASES,
         ordering::CASES,
         phases::CASES,
+        rows::CASES,
         crate::torture::CASES,
     ]
     .concat()

@@ -10,6 +10,7 @@
 //! - on back ends that have one, a *unified address* that anyone may use with no lease or view.
 
 mod file;
+mod gather;
 mod quota;
 mod step;
 mod stock;
@@ -19,6 +20,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 
 pub use file::FileRange;
+pub use gather::Gather;
 pub use quota::Quota;
 pub use step::{Backing, Frame, Locations, RegionId, Span, Step};
 pub use stock::HostSlots;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::{Device, Error, Result};
+use super::Gather;
+use crate::{Device, Error, ErrorKind, Result};
 
 /// A back end's stream.
 ///
@@ -47,6 +48,16 @@ pub unsafe trait Queue: Any + Send + Sync {
     /// Every byte must be under a lease on this stream, a write lease if it is a destination, and
     /// no destination may overlap a source.
     unsafe fn copy(&self, blocks: &[Block]) -> Result<()>;
+
+    /// Queues a gather. Its slices can be reused when it returns.
+    ///
+    /// # Safety
+    ///
+    /// The picked rows of the table must be under a lease on this stream, and the scratch under a
+    /// write lease. The destination must be apart from both, and for this stream's use alone.
+    unsafe fn gather(&self, _gather: &Gather) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this back end cannot gather"))
+    }
 }
 
 /// A stretch of time in which a stream does nothing but wait.

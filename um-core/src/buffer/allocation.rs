@@ -93,6 +93,16 @@ impl OpenLease {
         parts: impl IntoIterator<Item = Part>,
         stream: &Stream,
     ) -> Result<Self> {
+        Self::by_index(manager, parts, None, stream)
+    }
+
+    /// With `asked`, a lease by index: see [`Input::OpenRows`](crate::engine::Input::OpenRows).
+    pub(super) fn by_index(
+        manager: &Manager,
+        parts: impl IntoIterator<Item = Part>,
+        asked: Option<&[(u64, u64)]>,
+        stream: &Stream,
+    ) -> Result<Self> {
         let (mut ranges, mut allocations) = (Ranges::new(), SmallVec::new());
         for Part { allocation, span, access } in parts {
             if allocation.manager != *manager {
@@ -101,7 +111,7 @@ impl OpenLease {
             ranges.push((span, access));
             allocations.push(allocation);
         }
-        let ticket = Some(manager.shared().open_lease(&ranges, stream)?);
+        let ticket = Some(manager.shared().open_lease(&ranges, asked, stream)?);
         Ok(Self { stream: stream.clone(), manager: manager.clone(), ticket, ranges, allocations })
     }
 

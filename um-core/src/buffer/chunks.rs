@@ -48,10 +48,7 @@ impl<T: Pod> ManagedSlice<T> {
     /// Leases the items for reading, a chunk of whole rows of `row_len` items at a time. Queue each
     /// chunk's kernel and drop its lease: later chunks are then copied in while earlier ones run.
     pub fn chunks(&self, row_len: usize, stream: &Stream) -> Result<Chunks<'_, T>> {
-        if row_len == 0 || !self.len().is_multiple_of(row_len) {
-            let len = self.len();
-            return Err(Error::invalid(format!("{len} items are not whole rows of {row_len}")));
-        }
+        self.count_rows(row_len)?;
         Ok(Chunks {
             slice: self.alias(),
             stream: stream.clone(),
@@ -60,6 +57,14 @@ impl<T: Pod> ManagedSlice<T> {
             next: 0,
             _buffer: PhantomData,
         })
+    }
+
+    pub(super) fn count_rows(&self, row_len: usize) -> Result<usize> {
+        let len = self.len();
+        if row_len == 0 || !len.is_multiple_of(row_len) {
+            return Err(Error::invalid(format!("{len} items are not whole rows of {row_len}")));
+        }
+        Ok(len / row_len)
     }
 
     /// Like [`chunks`](Self::chunks), for reading and writing.

@@ -26,6 +26,12 @@ pub struct Lease<'a, T> {
 pub struct LeaseMut<'a, T>(Lease<'a, T>, PhantomData<&'a mut [T]>);
 
 impl<T> Lease<'_, T> {
+    /// A lease with the address of `whole`, which has `len` items.
+    pub(super) fn of(open: OpenLease, whole: &Part, len: usize) -> Self {
+        let address = open.address(whole);
+        Self { open: Arc::new(open), address, range: 0..len, _buffer: PhantomData }
+    }
+
     /// How many items it has.
     pub fn len(&self) -> usize {
         self.range.len()
@@ -59,7 +65,12 @@ impl<T> Lease<'_, T> {
     }
 }
 
-impl<T> LeaseMut<'_, T> {
+impl<'a, T> LeaseMut<'a, T> {
+    /// `lease` must have been opened for writing.
+    pub(super) fn new(lease: Lease<'a, T>) -> Self {
+        Self(lease, PhantomData)
+    }
+
     /// The first item's address on the device, for writing.
     pub fn as_mut_ptr(&mut self) -> *mut T {
         self.0.address as *mut T
@@ -171,7 +182,7 @@ impl<'a, T> Requests for RequestMut<'a, T> {
     }
 
     fn grant(self, open: &Arc<OpenLease>) -> Result<Self::Leases> {
-        self.0.grant(open).map(|lease| LeaseMut(lease, PhantomData))
+        self.0.grant(open).map(LeaseMut::new)
     }
 }
 

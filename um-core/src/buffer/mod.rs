@@ -5,6 +5,8 @@ mod chunks;
 mod host_copy;
 mod lease;
 mod owned;
+mod picked;
+mod rows;
 mod shared;
 mod slice;
 mod stream_copy;

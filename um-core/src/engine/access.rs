@@ -24,6 +24,7 @@ impl Engine {
         ticket: u64,
         at: Location,
         ranges: &Ranges,
+        asked: Option<&[(u64, u64)]>,
         supply: &mut dyn Supply,
     ) -> Result<u64> {
         self.check_location(at)?;
@@ -44,7 +45,9 @@ impl Engine {
 
         let request = match at {
             Location::Host => self.view(ranges, supply).map(|()| None)?,
-            Location::Device(device) => self.lease(device, ranges, supply)?.map(|n| (device, n)),
+            Location::Device(device) => {
+                self.lease(device, ranges, asked, supply)?.map(|n| (device, n))
+            }
         };
         for &(span, access) in ranges {
             self.users.update(span, |users| {

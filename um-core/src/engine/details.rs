@@ -69,7 +69,7 @@ impl Engine {
     /// Tells the policies which resident pages the input has made dirty or clean.
     pub(super) fn report_dirty_pages(&mut self, input: &Input) {
         match *input {
-            Input::Open { ref ranges, .. } => {
+            Input::Open { ref ranges, .. } | Input::OpenRows { ref ranges, .. } => {
                 ranges.iter().for_each(|&(span, access)| self.report_dirty(span, access.writes()));
             }
             Input::Fault(fault) => {

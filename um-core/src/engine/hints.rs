@@ -9,10 +9,6 @@ use crate::{Advice, Device, Error, ErrorKind, Location, Result, format_size};
 
 /// A page settles in place after this many round trips in a row.
 const SETTLING_BOUNCES: u8 = 4;
-/// A lease of at most one part in this many of a page is sparse.
-const SPARSE_PARTS: u64 = 16;
-/// A page used in place gets a frame once sparse leases add up to this many 256ths of it.
-const HOT: u8 = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Hints {
@@ -101,23 +97,6 @@ impl Engine {
             && self.table[page].bounces >= SETTLING_BOUNCES
             && self.standing(page, device) == State::Paged;
         settled || kind.has_host_pages() && self.is_advised_away(self.page_span(page), device)
-    }
-
-    /// Counts a lease of `range` on a page that is not resident, and says whether so little of the
-    /// page has been used that it is not worth an eviction.
-    pub(super) fn is_used_sparsely(&mut self, page: Page, device: Device, range: Span) -> bool {
-        let pool = &self.pools[device.0];
-        let sparse = self.settings.in_place
-            && range.len() <= self.settings.page_bytes / SPARSE_PARTS
-            && pool.resident >= pool.capacity
-            && self.region_of(page).kind == RegionKind::Paged
-            && self.table[page].has_host_page
-            && self.standing(page, device) == State::Paged;
-        if sparse {
-            let share = ((range.len() * 256) >> self.page_shift).max(1) as u8;
-            self.pools[device.0].edit(page, |slot| slot.heat = slot.heat.saturating_add(share));
-        }
-        sparse && self.slot(page, device).heat < HOT
     }
 
     pub(super) fn note_device_use(&mut self, page: Page) {

@@ -88,6 +88,17 @@ pub enum Input {
         /// The ranges.
         ranges: Ranges,
     },
+    /// Opens a lease by index. Pages move for it only as they earn it, and nothing is guessed after.
+    OpenRows {
+        /// As for [`Open`](Self::Open).
+        ticket: u64,
+        /// A device.
+        at: Location,
+        /// Ranges around the rows. They leave out those that reach the device by other means.
+        ranges: Ranges,
+        /// An address in each page of the rows, and the bytes asked of that page, repeats included.
+        asked: Vec<(u64, u64)>,
+    },
     /// Closes a lease or a view.
     Close(u64),
     /// An access with no lease or view.

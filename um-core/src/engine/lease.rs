@@ -26,14 +26,20 @@ type Claims = SmallVec<[Claim; 8]>;
 
 impl Engine {
     /// Pins the ranges on the device and makes them valid there. Returns the number of pages, if
-    /// this is a lease that is worth prefetching after.
+    /// this is a lease that is worth prefetching after. One by index comes with what is `asked`.
     pub(super) fn lease(
         &mut self,
         device: Device,
         ranges: &Ranges,
+        asked: Option<&[(u64, u64)]>,
         supply: &mut dyn Supply,
     ) -> Result<Option<usize>> {
-        let mut claims = self.claims(device, ranges);
+        match asked {
+            Some(asked) => self.warm_rows(device, asked, supply)?,
+            None => self.warm_ranges(device, ranges),
+        }
+        let by_index = asked.is_some();
+        let mut claims = self.claims(device, ranges, by_index);
         let fits = self.fit_to_budget(device, &mut claims);
         if !fits && !self.settings.in_place {
             return Err(self.too_large_for_device(device));
@@ -46,16 +52,16 @@ impl Engine {
             }
         }
 
-        if let Err(error) = self.place(device, &mut claims, supply) {
+        if let Err(error) = self.place(device, &mut claims, by_index, supply) {
             for claim in claims.iter().filter(|claim| claim.placed) {
                 self.map(claim.page, device);
             }
             self.unpin(device, ranges);
             return Err(error);
         }
-        self.provide(device, ranges, &claims);
+        self.provide(device, ranges, &claims, by_index);
         let reads = ranges.iter().any(|(_, access)| *access != Access::Overwrite);
-        Ok((fits && reads).then_some(claims.len()))
+        Ok((fits && reads && !by_index).then_some(claims.len()))
     }
 
     pub(super) fn unpin(&mut self, device: Device, ranges: &Ranges) {
@@ -76,7 +82,7 @@ impl Engine {
     }
 
     /// Lists each page once, with the place that it would like.
-    fn claims(&mut self, device: Device, ranges: &Ranges) -> Claims {
+    fn claims(&mut self, device: Device, ranges: &Ranges, by_index: bool) -> Claims {
         let mut claims = Claims::new();
         let small_pages = (self.pools[device.0].capacity as u64 / 8).max(1);
         for &(span, access) in ranges {
@@ -97,6 +103,7 @@ impl Engine {
                 let frame = slot.state.is_resident()
                     || !stays
                         && !self.belongs_in_place(page, device)
+                        && !(by_index && self.can_stay_on_host(page, device))
                         && !self.is_used_sparsely(page, device, span);
                 claims.push(Claim { page, frame, stays, small, placed: false });
             }
@@ -142,6 +149,7 @@ impl Engine {
         &mut self,
         device: Device,
         claims: &mut Claims,
+        by_index: bool,
         supply: &mut dyn Supply,
     ) -> Result<()> {
         // Resident pages that were turned down go first: their frames are counted on.
@@ -169,20 +177,27 @@ impl Engine {
                 }
             }
             let number = self.table[page].number;
-            self.pools[device.0]
-                .call_prefetcher(|ahead| ahead.observe(number, !state.is_resident()));
+            if !by_index {
+                self.pools[device.0]
+                    .call_prefetcher(|ahead| ahead.observe(number, !state.is_resident()));
+            }
         }
         Ok(())
     }
 
     /// Maps and fills the pages that were placed, and brings the ranges up to date on the others.
-    fn provide(&mut self, device: Device, ranges: &Ranges, claims: &Claims) {
+    fn provide(&mut self, device: Device, ranges: &Ranges, claims: &Claims, by_index: bool) {
         for &(span, _) in ranges.iter().filter(|(_, access)| *access == Access::Overwrite) {
             self.content.clear(span);
         }
         let placed: SmallVec<[Page; 8]> =
             claims.iter().filter(|claim| claim.placed).map(|claim| claim.page).collect();
-        self.map_and_fill(device, &placed);
+        if by_index {
+            // These pages have not earned their frames, so only the rows are copied.
+            placed.iter().for_each(|&page| self.map(page, device));
+        } else {
+            self.map_and_fill(device, &placed);
+        }
 
         for &(span, access) in ranges {
             for part in span.split(self.settings.page_bytes) {

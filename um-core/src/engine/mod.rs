@@ -17,6 +17,7 @@ mod content;
 mod details;
 mod fault;
 mod heap;
+mod heat;
 mod hints;
 mod input;
 mod lease;
@@ -134,7 +135,10 @@ impl Engine {
         let ready_at = match *input {
             Input::Reserve { region, bytes, kind } => self.reserve(region, bytes, kind),
             Input::Unreserve(region) => self.unreserve(region),
-            Input::Open { ticket, at, ref ranges } => self.open(ticket, at, ranges, supply),
+            Input::Open { ticket, at, ref ranges } => self.open(ticket, at, ranges, None, supply),
+            Input::OpenRows { ticket, at, ref ranges, ref asked } => {
+                self.open(ticket, at, ranges, Some(asked), supply)
+            }
             Input::Close(ticket) => self.close(ticket),
             Input::Fault(fault) => self.fault(fault, supply),
             Input::Allocate(span) => self.allocate(span, supply),

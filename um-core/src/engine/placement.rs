@@ -119,7 +119,7 @@ impl Engine {
         pool.note_load(page);
         // The slot comes first, so that the successor of a policy that panics learns of the page.
         pool.edit(page, |slot| {
-            *slot = Slot { state, frame, loaded_at, prefetched: !demand, heat: 0, ..*slot };
+            *slot = Slot { state, frame, loaded_at, prefetched: !demand, ..*slot };
         });
         if state == State::Paged {
             pool.consult(
@@ -274,7 +274,10 @@ impl Engine {
         self.mark_absent(span, device.into());
         self.stats.prefetches_wasted += u64::from(slot.prefetched);
         let pool = &mut self.pools[device.0];
-        pool.edit(page, |slot| *slot = Slot { state: State::Absent, prefetched: false, ..*slot });
+        let heat = if slot.state.is_resident() { Default::default() } else { slot.heat };
+        pool.edit(page, |slot| {
+            *slot = Slot { state: State::Absent, prefetched: false, heat, ..*slot }
+        });
         if slot.state == State::Paged {
             pool.consult(|policy, _| policy.remove(page));
         }

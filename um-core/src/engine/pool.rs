@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::heat::{Cooling, Heat};
 use super::ring::Ring;
 use super::table::grown;
 use crate::policy::{self, Page, Policy, Setting};
@@ -51,8 +52,7 @@ pub(super) struct Slot {
     pub prefetched: bool,
     /// Whether it lost its last frame soon after getting it.
     pub streamed: bool,
-    /// How much of the page small leases have used in place, in 256ths.
-    pub heat: u8,
+    pub heat: Heat,
     /// Set on the pages of the lease being opened, to find those that two ranges share.
     pub listed: bool,
     /// Whether its latest request writes it.
@@ -86,6 +86,7 @@ pub(super) struct Pool {
     pub turn: u32,
     pub errors: u64,
     pub ring: Ring,
+    pub cooling: Cooling,
     paged: usize,
     paged_and_free: usize,
     preferred_and_free: BTreeSet<Page>,
@@ -117,6 +118,7 @@ impl Pool {
             turn: 2,
             errors: 0,
             ring: Ring::default(),
+            cooling: Cooling::default(),
             paged: 0,
             paged_and_free: 0,
             preferred_and_free: BTreeSet::new(),

@@ -12,16 +12,29 @@ use crate::{Access, Advice, Device, Error, ErrorKind, Location, Residence, Resul
 
 impl State {
     /// A new ticket, and the input that opens it.
-    fn opening(&mut self, at: Location, ranges: Ranges) -> (u64, Input) {
+    fn opening(
+        &mut self,
+        at: Location,
+        ranges: Ranges,
+        asked: Option<&[(u64, u64)]>,
+    ) -> (u64, Input) {
         let ticket = self.next_ticket;
         self.next_ticket += 1;
-        (ticket, Input::Open { ticket, at, ranges })
+        match asked {
+            Some(asked) => (ticket, Input::OpenRows { ticket, at, ranges, asked: asked.to_vec() }),
+            None => (ticket, Input::Open { ticket, at, ranges }),
+        }
     }
 }
 
 impl Shared {
     /// Opens a lease, and makes the stream wait until its ranges are ready. Returns its ticket.
-    pub fn open_lease(&self, ranges: &Ranges, stream: &Stream) -> Result<u64> {
+    pub fn open_lease(
+        &self,
+        ranges: &Ranges,
+        asked: Option<&[(u64, u64)]>,
+        stream: &Stream,
+    ) -> Result<u64> {
         let _span = tracing::trace_span!("lease", ?ranges).entered();
         if !self.backend.accepts(stream) {
             let name = self.backend.name();
@@ -36,7 +49,7 @@ impl Shared {
         }
         let mut retried = false;
         let ticket = loop {
-            let (ticket, input) = state.opening(device.into(), ranges.clone());
+            let (ticket, input) = state.opening(device.into(), ranges.clone(), asked);
             let ready_at = self.apply_patiently(&mut state, &input, |state| {
                 let mut erased = ranges.iter().filter(|(_, access)| *access == Access::Overwrite);
                 erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))?;
@@ -101,7 +114,8 @@ impl Shared {
         {
             return Err(over_limit(self.host_limit));
         }
-        let (ticket, input) = state.opening(Location::Host, Ranges::from_elem((span, access), 1));
+        let (ticket, input) =
+            state.opening(Location::Host, Ranges::from_elem((span, access), 1), None);
         let ready_at = self.apply_patiently(&mut state, &input, |state| {
             if state.allocator.is_always_mapped(span) {
                 self.quiesce(state)?;

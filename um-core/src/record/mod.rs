@@ -28,13 +28,14 @@
 //! | 12 | set budget | device, bytes |
 //! | 13 | invalidate | span, device |
 //! | 14 | refusal, for the next record | which of its requests for memory, from 0; cause (0 device memory, 1 host memory, 2 other) |
+//! | 30 | open by index | as open; then a count, and a span of length 0 and the bytes asked of its page for each |
 //! | 32 | heap begins | region, host limit, 1 if planned or 0 |
 //! | 33, 34, 35 | heap allocate, free, pin | span |
 //! | 36 | launch | key as 8 little-endian bytes, count, then a span and an access for each |
 //! | 37 | launch ends | |
 //! | 38 | kernel time | which of the launches that ended, from 0; nanoseconds |
 //!
-//! Version 1 is the same, without the tags from 32 on.
+//! Version 1 is the same, without the tags from 15 on.
 //!
 //! A ticket difference is from the ticket of the previous open or close. A file without the end
 //! record was cut short, and its whole records still replay.
@@ -70,6 +71,7 @@ mod tag {
     pub const SET_BUDGET: u64 = 12;
     pub const INVALIDATE: u64 = 13;
     pub const REFUSAL: u64 = 14;
+    pub const OPEN_ROWS: u64 = 30;
     pub const HEAP_BEGIN: u64 = 32;
     pub const HEAP_ALLOCATE: u64 = 33;
     pub const HEAP_FREE: u64 = 34;

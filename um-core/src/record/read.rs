@@ -143,6 +143,11 @@ impl<R: BufRead> Decoder<R> {
                 let (ticket, at) = (self.ticket()?, self.location()?);
                 Input::Open { ticket, at, ranges: self.ranges()? }
             }
+            tag::OPEN_ROWS => {
+                let (ticket, at, ranges) = (self.ticket()?, self.location()?, self.ranges()?);
+                let asked = (0..self.number()?).map(|_| Ok((self.span()?.start, self.number()?)));
+                Input::OpenRows { ticket, at, ranges, asked: asked.collect::<Decoded<_>>()? }
+            }
             tag::CLOSE => Input::Close(self.ticket()?),
             tag::FAULT => {
                 let (address, by) = (self.span()?.start, self.location()?);

@@ -84,6 +84,16 @@ impl<W: Write> Writer<W> {
                 self.numbers(&[tag::OPEN, ticket, location(at)]);
                 self.ranges(ranges);
             }
+            Input::OpenRows { ticket, at, ref ranges, ref asked } => {
+                let ticket = difference(&mut self.last_ticket, ticket);
+                self.numbers(&[tag::OPEN_ROWS, ticket, location(at)]);
+                self.ranges(ranges);
+                self.numbers(&[asked.len() as u64]);
+                for &(address, bytes) in asked {
+                    self.span(Span { start: address, end: address });
+                    self.numbers(&[bytes]);
+                }
+            }
             Input::Close(ticket) => {
                 let ticket = difference(&mut self.last_ticket, ticket);
                 self.numbers(&[tag::CLOSE, ticket]);

@@ -11,6 +11,7 @@ mod copy;
 mod device;
 mod foreign;
 mod functions;
+mod gather;
 mod graph;
 pub(crate) mod kernel;
 mod managed;
@@ -73,8 +74,11 @@ pub(crate) struct State {
     logged_entries: Vec<u64>,
 }
 
-static STATE: LazyLock<Mutex<State>> =
-    LazyLock::new(|| Mutex::new(State { config: Config::from_environment(), ..State::default() }));
+static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
+    let mut state = State { config: Config::from_environment(), ..State::default() };
+    gather::add_kernels(&mut state);
+    Mutex::new(state)
+});
 
 /// The process that called `cuInit`, or 0.
 static STARTED_IN: AtomicU32 = AtomicU32::new(0);
