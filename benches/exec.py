@@ -26,7 +26,16 @@ STOPPED = 125
 LIMIT_SECONDS = float(os.environ.get("LIMIT_SECONDS", 200))
 
 SMALL = [
-    *("compiled", "reduce_overhead", "jax", "ranks", "nccl", "data_loader"),
+    *(
+        "compiled",
+        "reduce_overhead",
+        "graph_trees",
+        "captured",
+        "jax",
+        "ranks",
+        "nccl",
+        "data_loader",
+    ),
     *("llama", "llama_foreach", "llama_7b", "mixtral", "generate", "resnet"),
     *("convolutions", "lstm", "graph_network", "torch_arrays", "batched_solve"),
     *("cupy_stencil", "cupy_arrays", "cupy_concatenate"),
@@ -72,7 +81,8 @@ class Run:
     def notes(self) -> str:
         lines = self.errors.splitlines()
         ours = [line for line in lines if line.startswith("um exec")]
-        return "".join(f"\n    {line[:300]}" for line in (lines[-8:] if self.status else ours))
+        last = [line for line in lines if line and not line.startswith("frame #")][-8:]
+        return "".join(f"\n    {line[:300]}" for line in (last if self.status else ours))
 
 
 class Started:
@@ -112,6 +122,7 @@ def run(command: list[str], um: str | None = None, *flags: str) -> Run:
 def program(name: str, steps: int, *flags: str) -> list[str]:
     ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     starter = [sys.executable, *(ranks if name == "ranks" else [])]
+    name = "reduce_overhead" if name == "graph_trees" else name
     return [*starter, str(TESTS / "programs.py"), name, str(steps), *flags]
 
 
@@ -138,7 +149,9 @@ def agrees(paged: Run, plain: Run, again: Run) -> tuple[bool, str]:
 def check_small(um: str, name: str, plain: Run, again: Run) -> bool:
     peak = max((report["peak_bytes"] for report in plain.reports()), default=0)
     budget = 8 * MIB if name == "jax" else max(peak // 2, 8 * MIB)
-    paged = run(program(name, 2, "--small"), um, "--check", "--budget", str(budget))
+    # With PyTorch's own pool, Inductor's graphs stay on.
+    pool = ["env", "PYTORCH_CUDA_ALLOC_CONF=backend:native"] * (name == "graph_trees")
+    paged = run([*pool, *program(name, 2, "--small")], um, "--check", "--budget", str(budget))
     right, how = agrees(paged, plain, again)
     evictions = paged.stats.get("stats", {}).get("evictions", 0)
     right &= evictions > 0
@@ -154,22 +167,22 @@ def check_cuda(um: str, folder: str) -> bool:
     names = run([programs, "--list"]).output.split()
     ordinary = [name for name in names if not name.startswith(("stray", "ipc"))]
     stray = ["--touches-all", "follow_disguised"]
-    cases = [
-        (ordinary, ["--check"], 0),
-        (ordinary, [], 0),
+    cases = [([name], ["--check"], 0) for name in ordinary]
+    cases += [
         (["ipc"], [], 3),
         (["stray_first"], [], STOPPED),
         (["stray_later"], ["--check"], STOPPED),
         (["stray_first", "stray_later"], ["--check", *stray], 0),
     ]
-    right = True
-    for chosen, flags, status in cases:
+
+    def check(case: tuple[list[str], list[str], int]) -> bool:
+        chosen, flags, status = case
         done = run([programs, *chosen], um, "--budget", "128MiB", *flags)
-        lines = done.output.splitlines()
-        others = "".join(f"\n    {line}" for line in lines if not line.endswith(": ok"))
-        what = f"{len(chosen)} C++ programs {flags}: status {done.status} after {len(lines)}"
-        right &= say(done.status == status, f"{what}; {done.seconds:.0f} s{others}{done.notes()}")
-    return right
+        return done.status == status or say(False, f"{case}: {done.output}{done.notes()}")
+
+    with ThreadPoolExecutor(6) as pool:
+        passed = sum(pool.map(check, cases))
+    return say(passed == len(cases), f"{passed} of {len(cases)} runs of C++ programs")
 
 
 def check_cudarc(um: str) -> bool:

@@ -19,6 +19,16 @@ stage_doctor() { $um doctor && $um doctor --check cuda; }
 
 stage_conformance() { bundle/conformance --quiet gpu::; }
 
+stage_exec-results() { python3 benches/exec.py $um results; }
+
+# The recordings are for `um replay`, whose times are compared with these.
+stage_exec-times() {
+  # shellcheck disable=SC2086
+  python3 benches/exec.py $um times --out "$scratch" ${EXEC_FLAGS:-}
+  local status=$?
+  (cd "$scratch" && tar -cz ./*.umtrace) >"$out/exec-recordings.tar.gz" && return $status
+}
+
 stage_codec() { bundle/pack_kernels --ignored --nocapture; }
 
 stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conformance --nocapture gpu::torture; }
@@ -71,7 +81,7 @@ stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short;
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor codec conformance torture bench irregular numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance torture bench irregular numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do

@@ -200,6 +200,25 @@ def reduce_overhead(torch: Any, small: bool) -> Job:
 
 
 @uses("torch")
+def captured(torch: Any, small: bool) -> Job:
+    """The forward pass is a graph, captured by hand. Other work comes between its launches."""
+    nn = torch.nn
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3))).cuda().requires_grad_(False)
+    rows, other = torch.randn(1024, 2048, device="cuda"), torch.randn(16, 1 << 22, device="cuda")
+    others, graph = [row.clone() for row in other], torch.cuda.CUDAGraph()
+    model(rows)
+    with torch.cuda.graph(graph):
+        output = model(rows)
+
+    def step() -> float:
+        rows.add_(sum(row.mean() for row in others))
+        graph.replay()
+        return output.square().mean().item()
+
+    return Job(step, lambda: [output])
+
+
+@uses("torch")
 def ranks(torch: Any, small: bool) -> Job:
     """Under torchrun. NCCL refuses two ranks on one card, so the gradients go through gloo."""
     torch.distributed.init_process_group("gloo")
