@@ -23,6 +23,7 @@ mod capacity;
 mod cost;
 mod nvidia;
 mod outcome;
+mod program;
 mod replay;
 mod report;
 mod script;

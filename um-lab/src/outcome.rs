@@ -56,6 +56,9 @@ pub struct Outcome {
     pub policy_errors: u64,
     /// Pages that had to be mapped, because they did not get back the frame that they last had.
     pub remaps: u64,
+    /// The modelled time of one steady step, for a whole program whose launches repeat.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step_seconds: Option<f64>,
 }
 
 impl Outcome {
@@ -83,6 +86,7 @@ pub(crate) struct Counts {
     pub policy_errors: u64,
     pub remaps: u64,
     pub seconds: f64,
+    pub step_seconds: Option<f64>,
 }
 
 impl Counts {
@@ -106,6 +110,7 @@ impl Counts {
             policy_errors: self.policy_errors,
             remaps: self.remaps - earlier.remaps,
             seconds: self.seconds - earlier.seconds,
+            step_seconds: self.step_seconds,
         }
     }
 }

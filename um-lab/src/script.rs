@@ -7,12 +7,19 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use um_core::backend::{RegionId, Span};
-use um_core::engine::{Input, Origins, RegionKind};
+use um_core::engine::{HeapInput, Input, Origins, RegionKind};
 use um_core::record::Record;
 use um_core::{Advice, Device, Location, Result};
 
+use crate::program::Program;
+
 /// A trace that can be played from its start any number of times.
 pub(crate) trait Script {
+    /// What is known of the whole program that it is of, if it is.
+    fn program(&self) -> Option<&Program> {
+        None
+    }
+
     fn each_record(&self, visit: &mut dyn FnMut(&Record) -> Result<()>) -> Result<()>;
 
     /// Where its pages lay, if the inputs have them elsewhere.
@@ -26,6 +33,8 @@ pub(crate) trait Script {
 pub(crate) enum Effect {
     /// They come into being, `blank` or holding data.
     Reserve { blank: bool },
+    /// A program's block takes them. They count as its pages, used or not.
+    Allocate,
     /// A device requests them.
     Request(Device),
     /// The program brings them to a device ahead of any request.
@@ -73,6 +82,9 @@ impl Effects {
             Input::Open { at, ref ranges, .. } => {
                 ranges.iter().map(|&(span, _)| (used(at), span)).collect()
             }
+            Input::Heap(HeapInput::Launch { ref uses, .. }) => {
+                uses.iter().map(|&(span, _)| (Effect::Request(Device(0)), span)).collect()
+            }
             Input::Fault(fault) => {
                 let byte = Span { start: fault.address, end: fault.address.saturating_add(1) };
                 vec![(used(fault.by), byte)]
@@ -82,14 +94,18 @@ impl Effects {
                 _ => Vec::new(),
             },
             Input::Prefetch(span, Location::Device(_))
+            | Input::Heap(HeapInput::Pin(span))
             | Input::Advise(span, Advice::Pin(_), true) => vec![(Effect::Fetch, span)],
+            Input::Heap(HeapInput::Allocate(span)) => vec![(Effect::Allocate, span)],
             Input::Prefetch(span, Location::Host) | Input::Evict(span) => {
                 vec![(Effect::Leave, span)]
             }
             Input::Advise(span, Advice::PreferredLocation(Location::Device(_)), set) => {
                 vec![(Effect::Prefer(set), span)]
             }
-            Input::Discard(span) | Input::Free { span, .. } => vec![(Effect::End, span)],
+            Input::Discard(span)
+            | Input::Free { span, .. }
+            | Input::Heap(HeapInput::Free(span)) => vec![(Effect::End, span)],
             _ => Vec::new(),
         };
         let exists = |span: &Span| {

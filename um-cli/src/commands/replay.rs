@@ -62,9 +62,9 @@ pub struct Args {
 #[command(next_help_heading = "Reading the trace")]
 #[serde(rename_all = "kebab-case")]
 struct Reading {
-    /// um, text, csv, tsv, jsonl, oracleGeneral, uvm-eval, npy, u32 or u64, or a published layout:
-    /// msr, spc, arc, alibaba, tencent, twitter, cachelib, mooncake, lackey or pin [default:
-    /// detected from the content]
+    /// um, launches, text, csv, tsv, jsonl, oracleGeneral, uvm-eval, npy, u32 or u64, or a published
+    /// layout: msr, spc, arc, alibaba, tencent, twitter, cachelib, mooncake, lackey or pin
+    /// [default: detected from the content]
     #[arg(long, value_name = "NAME")]
     format: Option<String>,
     /// The column of the pages, by name or by number from 1, after any that say whose they are:
@@ -232,6 +232,7 @@ const TIMES: [Column; 2] = [
     ("remaps", |run| run.remaps.to_string()),
     ("modelled", |run| output::duration(run.modelled_seconds)),
 ];
+const STEP: Column = ("a step", |run| run.step_seconds.map(output::duration).unwrap_or_default());
 const PREFETCHES: [Column; 2] = [
     ("prefetches used", |run| run.prefetches_used.to_string()),
     ("wasted", |run| run.prefetches_wasted.to_string()),
@@ -241,6 +242,9 @@ fn table(results: &Results) -> String {
     let mut columns = COUNTS.to_vec();
     if results.why_no_times.is_none() {
         columns.extend(TIMES);
+        if results.outcomes.iter().any(|outcome| outcome.step_seconds.is_some()) {
+            columns.push(STEP);
+        }
     }
     if results.outcomes.iter().any(|outcome| outcome.prefetches > 0) {
         columns.extend(PREFETCHES);

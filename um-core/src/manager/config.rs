@@ -78,6 +78,11 @@ impl fmt::Debug for Config {
 }
 
 impl Config {
+    /// The largest page size that leaves a budget enough frames.
+    pub fn ample_page_bytes(budget: u64) -> u64 {
+        1 << (budget / AMPLE_FRAMES).max(1).ilog2()
+    }
+
     /// Makes a policy and a prefetcher for one device.
     pub fn advisers(&self) -> Result<(Box<dyn Policy>, Box<dyn Prefetcher>)> {
         let policy = match &self.policy.make {
@@ -137,7 +142,7 @@ fn total(budgets: &[u64]) -> u64 {
 
 fn derive_page_bytes(budgets: &[u64], abilities: &Capabilities) -> u64 {
     let least = budgets.iter().copied().min().unwrap_or(0);
-    let ample = 1 << (least / AMPLE_FRAMES).max(1).ilog2();
+    let ample = Config::ample_page_bytes(least);
     let few_enough = total(budgets).div_ceil(abilities.max_frames).next_power_of_two();
     let few_enough = few_enough.min(MAX_PAGE_BYTES);
     abilities.best_page_bytes.min(ample).max(few_enough).max(abilities.min_page_bytes)

@@ -38,16 +38,20 @@ impl Shared {
     /// Begins a block, which is ready for kernels unless the heap pages. Returns whether it does.
     pub fn allocate_block(&self, block: Span) -> Result<bool> {
         let mut state = self.lock()?;
-        let ready_at = self.apply(&mut state, &Input::Heap(HeapInput::Allocate(block)))?;
-        // Pages that kernels could use before need no second look.
-        if ready_at > state.heap_settled_at {
-            let ready =
-                self.drain(&mut state).and_then(|()| self.wait_for_block(&mut state, block));
-            if let Err(error) = ready {
-                let _ = self.apply(&mut state, &Input::Heap(HeapInput::Free(block)));
-                return Err(error);
+        let mut allocate = || {
+            let ready_at = self.apply(&mut state, &Input::Heap(HeapInput::Allocate(block)))?;
+            // Pages that kernels could use before need no second look.
+            if ready_at > state.heap_settled_at {
+                self.drain(&mut state)?;
+                self.wait_for_block(&mut state, block)?;
+                state.heap_settled_at = ready_at;
             }
-            state.heap_settled_at = ready_at;
+            Ok(())
+        };
+        if let Err(error) = allocate() {
+            // Also after a refusal, which a replay with more room does not meet.
+            let _ = self.apply(&mut state, &Input::Heap(HeapInput::Free(block)));
+            return Err(error);
         }
         Ok(state.engine.is_paging())
     }

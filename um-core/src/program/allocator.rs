@@ -1,8 +1,9 @@
 //! Choosing the addresses of a program's blocks.
 //!
 //! The choice depends only on which blocks are live, so a step that ends as it began gets the same
-//! addresses again. Blocks smaller than a page have a zone of their own, since one that lives long
-//! would otherwise hold on to a page between two large ones.
+//! addresses again. Blocks under half a page have a zone of their own, since one that lives long
+//! would otherwise hold on to a page between two large ones. Large blocks are not padded to whole
+//! pages: the padding would have to cross the link twice a step, and neighbours mostly leave together.
 
 use super::Block;
 use crate::backend::Span;
@@ -10,8 +11,6 @@ use crate::manager::FreeList;
 
 /// Every block starts at a multiple of this, as textures need.
 const ALIGNMENT: u64 = 512;
-/// A block is rounded up to whole pages if that adds at most one part in this many.
-const PADDING: u64 = 32;
 
 /// Hands out the offsets of a heap. It only keeps the books.
 pub struct Allocator {
@@ -33,12 +32,8 @@ impl Allocator {
 
     /// A block of at least `bytes`, unless no stretch of addresses is long enough.
     pub fn take(&mut self, bytes: u64) -> Option<Block> {
-        let mut bytes = bytes.max(1).checked_next_multiple_of(ALIGNMENT)?;
-        let whole = bytes.checked_next_multiple_of(self.page_bytes)?;
-        if whole - bytes <= bytes / PADDING {
-            bytes = whole;
-        }
-        let zone = usize::from(bytes < self.page_bytes);
+        let bytes = bytes.max(1).checked_next_multiple_of(ALIGNMENT)?;
+        let zone = usize::from(bytes < self.page_bytes / 2);
         let span = self.zones[zone].take(bytes).or_else(|| self.zones[1 - zone].take(bytes))?;
         Some(Block { offset: span.start, bytes })
     }

@@ -5,20 +5,30 @@
 //! once its pages have arrived, and a frame is reused only after its last kernel and write-back.
 //! The program waits for the mover to start a lease's steps, and for the device only in a view.
 //! Its own computing takes no time here, because a recording does not show it.
+//!
+//! A whole program's launches take their recorded times. Its host is slower, and counts: it runs
+//! only so far ahead, and the driver keeps it from launching while the mover remaps.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use um_core::backend::{Backing, Frame, Span, Step};
-use um_core::engine::{Engine, Input, Ranges};
+use um_core::engine::{Engine, HeapInput, Input, Ranges};
 use um_core::{Access, Device, EventKind, Location};
 
 use super::CostModel;
 use super::export::{Export, Track};
 use super::lane::Lane;
+use crate::program::Program;
 
 /// Mapping host memory for a GPU costs by its size: 0.65 ms for 32 MiB on an H200.
 const IN_PLACE_MAP_RATE: f64 = 51.6e9;
+
+/// The host time that a whole program is assumed to take for a launch, unless its kernel took less.
+const PROGRAM_LAUNCH_SECONDS: f64 = 20e-6;
+/// The driver makes the host wait when this many launches are queued.
+const QUEUED_LAUNCHES: usize = 1024;
 
 /// How a program's requests relate to the device's work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,7 +81,19 @@ pub(crate) struct Timeline<'a> {
     leases: FxHashMap<u64, (Device, Ranges)>,
     /// Whether a lease was opened since the last launch. Leases that end together share one.
     launch_due: bool,
+    program: Option<Launches<'a>>,
     export: Option<&'a mut Export>,
+}
+
+/// How far a whole program has come.
+struct Launches<'a> {
+    program: &'a Program,
+    open: Ranges,
+    count: u64,
+    /// When the last launches end.
+    ends: VecDeque<f64>,
+    /// When the steady steps begin and end.
+    steady: Range<f64>,
 }
 
 impl<'a> Timeline<'a> {
@@ -79,6 +101,7 @@ impl<'a> Timeline<'a> {
         cost: CostModel,
         pace: Pace,
         engine: &Engine,
+        program: Option<&'a Program>,
         export: Option<&'a mut Export>,
     ) -> Self {
         Self {
@@ -94,6 +117,13 @@ impl<'a> Timeline<'a> {
             saved: FxHashMap::default(),
             leases: FxHashMap::default(),
             launch_due: false,
+            program: program.map(|program| Launches {
+                program,
+                open: Ranges::new(),
+                count: 0,
+                ends: VecDeque::new(),
+                steady: 0.0..0.0,
+            }),
             export,
         }
     }
@@ -101,6 +131,12 @@ impl<'a> Timeline<'a> {
     /// When the program and its kernels are done. Prefetches still under way do not count.
     pub fn seconds(&self) -> f64 {
         self.cards.iter().map(|card| card.stream).fold(self.host, f64::max)
+    }
+
+    /// The time of one of a whole program's steady steps, if it has them.
+    pub fn step_seconds(&self) -> Option<f64> {
+        let Launches { program, steady, .. } = self.program.as_ref()?;
+        Some((steady.end - steady.start) / program.steady.as_ref()?.steps as f64)
     }
 
     /// Plays an input that the engine has just applied. `needed` is its answer, unless it failed.
@@ -118,7 +154,15 @@ impl<'a> Timeline<'a> {
             self.host = start + self.cost.link.fault_seconds;
             self.note(Track::Host, "fault", start..self.host, page);
         }
-        let asked = self.host;
+        match (input, &mut self.program) {
+            (Input::Heap(HeapInput::Launch { uses, .. }), Some(launches)) => {
+                launches.open = Ranges::from_slice(uses);
+            }
+            // The steps of a launch's end follow its kernel.
+            (Input::Heap(HeapInput::End), _) => self.launch(),
+            _ => {}
+        }
+        let (asked, remaps) = (self.host, self.remaps);
         for step in engine.steps() {
             self.mover = self.mover.max(asked);
             self.step(&step);
@@ -126,6 +170,10 @@ impl<'a> Timeline<'a> {
             if needed.is_some_and(|needed| self.steps <= needed) {
                 self.host = self.mover;
             }
+        }
+        if self.program.is_some() {
+            let remapping = (self.remaps - remaps) as f64 * self.cost.link.remap_seconds;
+            self.host = self.host.max(asked + remapping);
         }
         if needed.is_none() {
             return;
@@ -140,13 +188,13 @@ impl<'a> Timeline<'a> {
             }
             (Input::Close(ticket), _) => {
                 if let Some((device, ranges)) = self.leases.remove(ticket) {
-                    self.kernel(device, &ranges, self.pace);
+                    self.kernel(device, &ranges, self.pace, None);
                 }
             }
             (Input::Fault(fault), Some(page)) => match fault.by {
                 Location::Host => self.view(page),
                 Location::Device(device) => {
-                    self.kernel(device, &[(page, Access::Read)], Pace::Stalling)
+                    self.kernel(device, &[(page, Access::Read)], Pace::Stalling, None)
                 }
             },
             _ => {}
@@ -287,8 +335,34 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    /// Runs a kernel that passes once over the ranges.
-    fn kernel(&mut self, device: Device, ranges: &[(Span, Access)], pace: Pace) {
+    /// Runs a whole program's open launch.
+    fn launch(&mut self) {
+        let Some(mut launches) = self.program.take() else { return };
+        let seconds = launches.program.kernel_seconds(launches.count);
+        self.host += seconds.unwrap_or(f64::INFINITY).min(PROGRAM_LAUNCH_SECONDS);
+        if launches.ends.len() == QUEUED_LAUNCHES {
+            self.host = launches.ends.pop_front().into_iter().fold(self.host, f64::max);
+        }
+        self.kernel(Device(0), &launches.open, Pace::Ahead, seconds);
+        let end = self.cards[0].stream;
+        launches.ends.push_back(end);
+        launches.count += 1;
+        match launches.program.steady.as_ref().map(|steady| &steady.launches) {
+            Some(steady) if launches.count == steady.start => launches.steady.start = end,
+            Some(steady) if launches.count == steady.end => launches.steady.end = end,
+            _ => {}
+        }
+        self.program = Some(launches);
+    }
+
+    /// Runs a kernel that passes once over the ranges, in `seconds` if that is known.
+    fn kernel(
+        &mut self,
+        device: Device,
+        ranges: &[(Span, Access)],
+        pace: Pace,
+        seconds: Option<f64>,
+    ) {
         let link = self.cost.link;
         let launch = if std::mem::take(&mut self.launch_due) { link.launch_seconds } else { 0.0 };
         let mut start = self.host.max(self.cards[device.0].stream);
@@ -297,14 +371,14 @@ impl<'a> Timeline<'a> {
             bytes += span.len() as f64;
             for part in span.split(self.page_bytes) {
                 let mapping = *self.mapping(device, part.start / self.page_bytes);
-                start = start.max(mapping.ready);
+                start = start.max(mapping.ready).max(mapping.used);
                 let remote = if mapping.is_in_place() { part.len() as f64 } else { 0.0 };
                 read_in_place += if access == Access::Overwrite { 0.0 } else { remote };
                 written_in_place += if access == Access::Read { 0.0 } else { remote };
             }
         }
         let Card { stream, inward, outward, .. } = &mut self.cards[device.0];
-        let mut end = start + launch + self.cost.compute_seconds(bytes);
+        let mut end = start + launch + seconds.unwrap_or(self.cost.compute_seconds(bytes));
         if read_in_place > 0.0 {
             end =
                 end.max(inward.carry(start, read_in_place, link.in_place, outward, link.both_ways));

@@ -127,6 +127,7 @@ impl<'a> Driver<'a> {
             Effect::Reserve { blank } => {
                 self.allocations.insert(pages.start, Allocation { end: pages.end, blank });
             }
+            Effect::Allocate => {}
             Effect::Request(_) => pages.for_each(|page| self.request(page, true)),
             Effect::Fetch => {
                 for number in blocks {

@@ -1,7 +1,7 @@
 //! Replay through the real engine: for recordings, and for any trace with prefetch or depth.
 
 use rustc_hash::FxHashSet;
-use um_core::engine::{Engine, Input, Settings, Unlimited};
+use um_core::engine::{Engine, HeapInput, Input, Settings, Unlimited};
 use um_core::policy::Policy;
 use um_core::record::Header;
 use um_core::{Device, Error, ErrorKind, EventKind, Result};
@@ -57,13 +57,24 @@ pub(super) fn play(
     })?;
     script.origins().into_iter().for_each(|origins| engine.set_origins(origins));
     let pace = if recorded.is_some() { Pace::Ahead } else { Pace::Stalling };
-    let mut timeline = Timeline::new(common.cost.clone(), pace, &engine, export);
+    let mut timeline = Timeline::new(common.cost.clone(), pace, &engine, script.program(), export);
     let mut effects = Effects::new(common.page_bytes);
     let mut uncounted = (common.warm_up == 0).then(Counts::default);
     script.each_record(&mut |record| {
-        let input = &record.input;
+        let input = match record.input {
+            // The run's policy holds, and a host limit only for the room that it was set for.
+            Input::Heap(HeapInput::Begin { region, host_limit, .. }) => {
+                let host_limit = if same_room { host_limit } else { u64::MAX };
+                let planned = run.policy.name == "auto";
+                &Input::Heap(HeapInput::Begin { region, host_limit, planned })
+            }
+            ref input => input,
+        };
         if uncounted.is_none()
-            && matches!(input, Input::Open { .. } | Input::Fault(_))
+            && matches!(
+                input,
+                Input::Open { .. } | Input::Fault(_) | Input::Heap(HeapInput::Launch { .. })
+            )
             && engine.stats().requests >= common.warm_up
         {
             uncounted = Some(counts(&engine, &timeline));
@@ -74,7 +85,7 @@ pub(super) fn play(
                 false => engine.apply(input, &mut Unlimited),
             };
             // Any other failure was the recorded program's too, or only drops a hint.
-            if let (Err(error), Input::Open { .. } | Input::Allocate(_), false) =
+            if let (Err(error), Input::Open { .. } | Input::Allocate(_) | Input::Heap(_), false) =
                 (&answer, input, same_room)
                 && error.kind() == ErrorKind::OutOfDeviceMemory
             {
@@ -110,6 +121,7 @@ fn counts(engine: &Engine, timeline: &Timeline<'_>) -> Counts {
         policy_errors: stats.policy_errors,
         remaps: timeline.remaps,
         seconds: timeline.seconds(),
+        step_seconds: timeline.step_seconds(),
     }
 }
 

@@ -8,6 +8,7 @@ use um_core::record::Header;
 use um_core::{Error, ErrorKind, Result, format_size};
 
 use super::demand::Demand;
+use super::launches;
 use super::recording::Recording;
 use super::requests::Requests;
 use super::run::{Candidate, Common, Kind, Prefetch, Run, Watch};
@@ -22,6 +23,7 @@ use crate::warm_up::WarmUp;
 
 const ID_PAGE_BYTES: u64 = 2 << 20;
 const ADDRESS_PAGE_BYTES: u64 = 4 << 10;
+const HALF: Capacity = Capacity::Percent(50.0);
 const MAX_DEPTH: usize = 1 << 12;
 
 /// A replay's settings with nothing left open.
@@ -58,6 +60,16 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
             let plan =
                 Plan::new(replay, Some(header), header.settings.page_bytes).map_err(in_trace)?;
             recording.survey(plan.common.page_bytes).map_err(in_trace)?;
+            (plan, Workload::Recording(recording))
+        }
+        Identified::Launches(text) => {
+            let header = launches::live_header(replay.capacities.first().copied());
+            let mut plan = Plan::new(replay, Some(&header), header.settings.page_bytes)?;
+            if replay.capacities.is_empty() {
+                plan.capacities = vec![HALF];
+            }
+            let page_bytes = plan.common.page_bytes;
+            let recording = launches::convert(text, &header, page_bytes).map_err(in_trace)?;
             (plan, Workload::Recording(recording))
         }
         Identified::Requests(reader) => {
@@ -183,7 +195,7 @@ impl Plan {
             Some(None) => {
                 return Err(Error::invalid("its header names no device; record it again"));
             }
-            None => Capacity::Percent(50.0),
+            None => HALF,
         };
         let capacities =
             if replay.capacities.is_empty() { vec![own] } else { replay.capacities.clone() };

@@ -3,6 +3,7 @@
 use std::io::{BufReader, ErrorKind, Read};
 
 use rustc_hash::FxHashSet;
+use um_core::engine::Input;
 use um_core::record::{Header, Reader, Record};
 use um_core::{Error, Result};
 
@@ -10,6 +11,7 @@ use super::run::Run;
 use super::spool::Spool;
 use crate::nvidia::Driver;
 use crate::outcome::Counts;
+use crate::program::Program;
 use crate::script::{Effect, Effects, Script};
 use crate::trace::{Contents, MAX_REQUEST_PAGES, empty, read_error};
 
@@ -23,6 +25,8 @@ pub(super) struct Recording {
     pub header: Header,
     /// The pages that devices use, once it has been surveyed.
     pub contents: Contents,
+    /// What the survey found, if it is of a whole program.
+    pub program: Option<Program>,
 }
 
 impl Recording {
@@ -43,9 +47,13 @@ impl Recording {
                 Err(cause) => return Err(read_error(offset, cause)),
             }
         }
+        Self::from_spool(spool)
+    }
+
+    pub fn from_spool(spool: Spool) -> Result<Self> {
         let header = Reader::new(BufReader::new(spool.reader()))?.header().clone();
         let contents = Contents { reading: "read as a recording".into(), ..Contents::default() };
-        Ok(Self { spool, header, contents })
+        Ok(Self { spool, header, contents, program: None })
     }
 
     /// Checks every record against the limits at this page size, and finds the pages.
@@ -55,14 +63,17 @@ impl Recording {
         let mut effects = Effects::new(page_bytes);
         let (mut touched, mut used) = (FxHashSet::default(), FxHashSet::default());
         let mut offset = reader.offset();
+        let mut has_heap = false;
         while let Some(record) = reader.next() {
+            let input = record?.input;
+            has_heap |= matches!(input, Input::Heap(_));
             let over = |limit: String| {
                 Err(Error::invalid(format!(
                     "the record at byte offset {offset} passes the limit of {limit}; pass a larger --page-size"
                 )))
             };
             let mut pages = 0;
-            for (effect, range) in effects.of(&record?.input) {
+            for (effect, range) in effects.of(&input) {
                 // These cost by the pages already touched, whatever their range.
                 if matches!(
                     effect,
@@ -97,6 +108,7 @@ impl Recording {
             return Err(empty());
         }
         self.contents.ids = used.into_iter().collect();
+        self.program = has_heap.then(|| Program::study(self)).transpose()?;
         Ok(())
     }
 
@@ -116,6 +128,10 @@ impl Recording {
 }
 
 impl Script for Recording {
+    fn program(&self) -> Option<&Program> {
+        self.program.as_ref()
+    }
+
     fn each_record(&self, visit: &mut dyn FnMut(&Record) -> Result<()>) -> Result<()> {
         Reader::new(BufReader::new(self.spool.reader()))?.try_for_each(|record| visit(&record?))
     }

@@ -138,6 +138,7 @@ impl Run<'_> {
             prefetches_wasted: counts.prefetches_wasted,
             policy_errors: counts.policy_errors,
             remaps: counts.remaps,
+            step_seconds: counts.step_seconds,
         }
     }
 

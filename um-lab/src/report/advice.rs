@@ -1,10 +1,12 @@
 //! The sentence on what to change: the policy, the budget or nothing.
 //!
-//! It goes by the bytes copied. Prefetch can hide a miss, but not the link's time for it.
+//! It goes by the bytes copied. Prefetch can hide a miss, but not the link's time for it. For a
+//! whole program, whose kernels were timed, it goes by the time of a step.
 
 use um_core::format_size;
 
 use super::Study;
+use super::figure::duration;
 use crate::outcome::Outcome;
 
 /// The least saving, in percent, that is worth a change.
@@ -16,8 +18,34 @@ fn saving(from: &Outcome, to: &Outcome) -> u64 {
     (saved * 100 / u128::from(from.traffic().max(1))) as u64
 }
 
+/// The advice for a program whose step takes `time` at the subject's budget.
+fn for_steps(study: &Study, time: f64) -> String {
+    let subject = &study.asked[0];
+    let step = |outcome: &Outcome| outcome.step_seconds.unwrap_or(f64::INFINITY);
+    let budget = |outcome: &Outcome| format_size(outcome.budget_bytes());
+    let slack = 1.0 + WORTHWHILE as f64 / 100.0;
+    let now = format!("with {}, a step takes {}", budget(subject), duration(time));
+    let best = study.rivals.iter().min_by(|a, b| step(a).total_cmp(&step(b))).unwrap_or(subject);
+    if step(best) * slack < time {
+        let (name, time) = (&best.policy, duration(step(best)));
+        return format!("Change the policy: {now}, and under {name} it takes {time}.");
+    }
+    let mut curve = study.curves.iter().filter(|point| point.policy == subject.policy);
+    let plain = curve.clone().map(step).fold(time, f64::min);
+    let enough = curve.find(|point| step(point) <= plain * slack).unwrap_or(subject);
+    format!(
+        "{}: {now}, against {} when everything fits; {} comes within {WORTHWHILE}% of that.",
+        if time > plain * slack { "Raise the budget" } else { "Change nothing" },
+        duration(plain),
+        budget(enough)
+    )
+}
+
 pub(super) fn advice(study: &Study) -> String {
     let subject = &study.asked[0];
+    if let Some(time) = subject.step_seconds {
+        return for_steps(study, time);
+    }
     let (name, moved) = (&subject.policy, format_size(subject.traffic()));
     let budget = |outcome: &Outcome| format_size(outcome.budget_bytes());
     let best = study.rivals.iter().min_by_key(|rival| rival.traffic()).unwrap_or(subject);

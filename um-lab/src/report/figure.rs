@@ -37,6 +37,13 @@ pub(super) fn compact(count: f64) -> String {
     format!("{}{suffix}", (count / unit * 10.0).round() / 10.0)
 }
 
+/// A time to three or so digits: `0.25 ms`, `335 ms`, `1.62 s`.
+pub(super) fn duration(seconds: f64) -> String {
+    let (value, unit) = if seconds < 1.0 { (seconds * 1e3, "ms") } else { (seconds, "s") };
+    let scale = 10f64.powf((2.0 - value.log10().floor()).clamp(0.0, 3.0));
+    format!("{} {unit}", (value * scale).round() / scale)
+}
+
 /// A count with commas between its thousands.
 pub(super) fn grouped(count: u64) -> String {
     match count {
@@ -55,6 +62,7 @@ pub(super) fn series_class(index: usize, curve: &[Outcome]) -> String {
 pub(super) enum Unit {
     Count,
     Bytes,
+    Microseconds,
 }
 
 /// An axis from 0, with at most six round steps.
@@ -68,7 +76,7 @@ impl Axis {
     fn new(unit: Unit, largest: u64) -> Self {
         let rough = (largest as f64 / 6.0).max(1.0);
         let scale = match unit {
-            Unit::Count => 1.0,
+            Unit::Count | Unit::Microseconds => 1.0,
             Unit::Bytes => 1024f64.powf(rough.log(1024.0).floor()),
         };
         let decade = scale * 10f64.powf((rough / scale).log10().floor());
@@ -85,6 +93,7 @@ impl Axis {
         let values = (0..).map(|n| f64::from(n) * self.step).take_while(|value| *value <= self.end);
         values.map(|value| match self.unit {
             Unit::Bytes if value > 0.0 => (value / self.end, format_size(value as u64)),
+            Unit::Microseconds if value > 0.0 => (value / self.end, duration(value / 1e6)),
             _ => (value / self.end, compact(value)),
         })
     }
@@ -148,11 +157,15 @@ impl Chart<'_> {
                 let (x, y) = place(point);
                 write!(
                     out,
-                    "<circle cx='{x:.1}' cy='{y:.1}' r='2.4'><title>{} at {}: {} misses, {} copied</title></circle>",
+                    "<circle cx='{x:.1}' cy='{y:.1}' r='2.4'><title>{} at {}: {} misses, {} copied{}</title></circle>",
                     Escaped(&point.policy),
                     format_size(point.budget_bytes()),
                     grouped(point.misses),
-                    format_size(point.traffic())
+                    format_size(point.traffic()),
+                    point
+                        .step_seconds
+                        .map(|time| format!(", {} a step", duration(time)))
+                        .unwrap_or_default()
                 )?;
             }
             out.push_str("</g>");

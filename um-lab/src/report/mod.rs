@@ -10,7 +10,7 @@ use um_core::format_size;
 
 use crate::cost::why_no_times;
 use crate::outcome::Outcome;
-use figure::{Chart, Escaped, Unit, grouped, series_class};
+use figure::{Chart, Escaped, Unit, duration, grouped, series_class};
 pub(crate) use map::PageMap;
 
 /// All the runs behind a report. The subject is the first that the user asked for.
@@ -117,8 +117,16 @@ impl Study {
             )?;
         }
         out.push_str("</ul></header><div class='pair'>");
+        let first = match self.asked[0].step_seconds {
+            Some(_) => Chart {
+                title: "Time of a step",
+                unit: Unit::Microseconds,
+                value: |outcome| (outcome.step_seconds.unwrap_or(0.0) * 1e6) as u64,
+            },
+            None => Chart { title: "Misses", unit: Unit::Count, value: |outcome| outcome.misses },
+        };
         for chart in [
-            Chart { title: "Misses", unit: Unit::Count, value: |outcome| outcome.misses },
+            first,
             Chart { title: "Traffic, both ways", unit: Unit::Bytes, value: Outcome::traffic },
         ] {
             chart.draw(out, &curves, self.asked[0].budget_bytes())?;
@@ -153,7 +161,9 @@ impl Study {
              <th>Evictions<th>To device<th>To host",
         );
         let timed = why_no_times(self.asked[0].page_bytes).is_none();
-        out.push_str(if timed { "<th>Remaps<th>Modelled time</tr>" } else { "</tr>" });
+        out.push_str(if timed { "<th>Remaps<th>Modelled time" } else { "" });
+        let stepped = timed && self.asked[0].step_seconds.is_some();
+        out.push_str(if stepped { "<th>A step</tr>" } else { "</tr>" });
         for outcome in outcomes {
             write!(
                 out,
@@ -174,6 +184,9 @@ impl Study {
                     grouped(outcome.remaps),
                     outcome.modelled_seconds
                 )?;
+            }
+            if stepped {
+                write!(out, "<td>{}", outcome.step_seconds.map(duration).unwrap_or_default())?;
             }
             out.push_str("</tr>\n");
         }

@@ -8,7 +8,7 @@ use um_core::{Error, Result, record};
 
 use super::flags::Format;
 use super::lines::{Bytes, empty, is_idle, read_error, trim};
-use super::{binary, klog};
+use super::{binary, klog, launches};
 
 /// A file compressed twice by mistake is read; one that unpacks to itself is not.
 const MAX_LAYERS: usize = 3;
@@ -34,9 +34,9 @@ pub(super) fn open(mut bytes: Bytes, format: Option<Format>) -> Result<(Format, 
                 MAX_XZ_KIB,
             )),
             _ => {
-                use Format::{Csv, JsonLines, Text, UvmEval};
+                use Format::{Csv, JsonLines, Launches, Text, UvmEval};
                 let kind = format.map_or_else(|| detect(&head), Ok)?;
-                if !matches!(kind, Text | Csv | JsonLines | UvmEval) {
+                if !matches!(kind, Text | Csv | JsonLines | UvmEval | Launches) {
                     return Ok((kind, head, whole));
                 }
                 let (head, text) = peek(Box::new(DecodeReaderBytes::new(whole)), 2 << 20)?;
@@ -100,6 +100,7 @@ fn detect_text(head: &[u8]) -> Format {
     let is_json = |line: &str| line == "[" || line.trim_start_matches(['[', ' ']).starts_with('{');
     match () {
         _ if klog::is_log(content.clone(), &text) => Format::UvmEval,
+        _ if launches::is_launches(content.clone()) => Format::Launches,
         _ if content.next().is_some_and(is_json) => Format::JsonLines,
         _ => Format::Csv,
     }

@@ -27,11 +27,14 @@ pub enum Format {
     U32,
     /// Little-endian integers of 64 bits, with no header.
     U64,
+    /// A program's allocations, frees and timed launches, as text.
+    Launches,
 }
 
 /// Each format's name, and what else it answers to.
 const FORMATS: &[(Format, &str, &str)] = &[
     (Format::Um, "um", ""),
+    (Format::Launches, "launches", ""),
     (Format::Text, "text", "txt ids trc"),
     (Format::Csv, "csv", "tsv"),
     (Format::JsonLines, "jsonl", "jsonlines ndjson json"),

@@ -9,6 +9,7 @@ mod decode;
 mod flags;
 mod header;
 mod klog;
+mod launches;
 mod layouts;
 mod lines;
 mod numbers;
@@ -19,7 +20,8 @@ mod table;
 mod values;
 
 pub use flags::Format;
-pub(crate) use lines::{empty, read_error};
+pub(crate) use launches::{Call, each_call};
+pub(crate) use lines::{Bytes, empty, read_error};
 pub(crate) use numbers::Word;
 pub(crate) use requests::{Contents, MAX_PAGES, MAX_REQUEST_PAGES, Request};
 pub use source::Trace;

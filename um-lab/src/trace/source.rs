@@ -142,6 +142,7 @@ impl Trace {
         refuse_columns(&flags)?;
         Ok(match format {
             Format::Um => Identified::Recording(bytes),
+            Format::Launches => Identified::Launches(bytes),
             Format::UvmEval => Reader::identified(format.name(), true, |out| {
                 klog::read(Lines::new(bytes, MAX_LINE_BYTES), out)
             }),
@@ -168,6 +169,8 @@ impl fmt::Debug for Trace {
 pub(crate) enum Identified {
     /// The decompressed bytes of a recording.
     Recording(Bytes),
+    /// The text of a program's launches.
+    Launches(Bytes),
     Requests(Reader),
 }
 

@@ -62,6 +62,7 @@ class Outcome:
     """The counts of one policy at one capacity, which is in pages.
 
     `modelled_seconds` is a card's time only with pages of 2 MiB or more, as a card has.
+    `step_seconds` is the modelled time of one steady step, for a whole program that has such steps.
     `reading` says in one line how the trace was read.
     """
 
@@ -80,6 +81,7 @@ class Outcome:
     prefetches_wasted: int
     policy_errors: int
     remaps: int = 0
+    step_seconds: float | None = None
     reading: str = field(default="", compare=False)
 
 

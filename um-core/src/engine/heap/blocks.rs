@@ -72,14 +72,17 @@ impl Engine {
         Ok(())
     }
 
-    /// No launch has said what it wrote, so every block so far counts as written.
-    fn start_paging(&mut self) {
-        self.heap.paging = true;
+    /// Makes the heap page from now on, as it does by itself when it first exceeds the budget. No
+    /// launch has said what it wrote, so every block so far counts as written.
+    pub fn start_paging(&mut self) {
+        if self.heap.span.is_empty() || std::mem::replace(&mut self.heap.paging, true) {
+            return;
+        }
         for page in self.heap.pages.clone() {
             self.restate(page, DEVICE);
             match self.heap.tenants(page).live {
                 0 => self.vacate(page),
-                _ => self.mark_written(self.page_span(page), DEVICE.into()),
+                _ => self.mark_written(self.page_bytes(page), DEVICE.into()),
             }
         }
     }

@@ -21,7 +21,7 @@ pub enum HeapInput {
     Free(Span),
     /// A block gets frames and keeps them. Kernels may then use it with no launch that names it.
     Pin(Span),
-    /// A kernel or a copy is about to be queued. Until the heap pages, this changes nothing.
+    /// A kernel or a copy is about to be queued. Until the heap pages, this is only counted.
     Launch {
         /// Stands for the kernel's name.
         key: u64,

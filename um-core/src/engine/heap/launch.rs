@@ -19,6 +19,8 @@ impl Engine {
             return Err(Error::new(ErrorKind::Conflict, "another launch is open; end it first"));
         }
         if !self.heap.paging {
+            let pages = uses.iter().map(|(span, _)| self.numbers(span.clip(self.heap.span)));
+            self.stats.requests += pages.map(|pages| pages.end - pages.start).sum::<u64>();
             return Ok(0);
         }
         self.list_arguments(key, uses);
@@ -33,7 +35,7 @@ impl Engine {
             self.heap.queues.remove(page);
         }
         if self.heap.planned {
-            self.note_launch(missing);
+            self.note_launch();
         }
         if missing > 0 {
             self.forget_replaced();

@@ -9,17 +9,20 @@
 //! - The engine counts its host pages, and admits only blocks that it can always find room for.
 
 mod blocks;
+mod claims;
 mod forecast;
 mod host;
 mod input;
 mod launch;
 mod queues;
 mod schedule;
+mod victims;
 
 use std::collections::BTreeMap;
 
 pub use self::input::HeapInput;
 
+use self::claims::Claims;
 use self::forecast::{Forecast, History};
 use self::queues::Queues;
 use super::pool::State;
@@ -74,6 +77,7 @@ pub(super) struct Heap {
     named: Vec<Page>,
     forecast: Forecast,
     queues: Queues,
+    claims: Claims,
 }
 
 impl Heap {
@@ -136,17 +140,15 @@ impl Engine {
 
     fn whole_pages(&self, span: Span) -> Span {
         let numbers = self.numbers(span);
-        Span { start: numbers.start << self.page_shift, end: numbers.end << self.page_shift }
+        let (start, end) = (numbers.start << self.page_shift, numbers.end << self.page_shift);
+        Span { start, end }.clip(self.heap.span)
     }
 
     fn begin_heap(&mut self, region: RegionId, host_limit: u64, planned: bool) -> Result<u64> {
         if !self.heap.span.is_empty() {
             return Err(Error::invalid("a manager can have only one program's heap"));
         }
-        let usable = |span: Span| {
-            span.len().is_multiple_of(self.settings.page_bytes)
-                && self.table.touched(self.numbers(span)).next().is_none()
-        };
+        let usable = |span: Span| self.table.touched(self.numbers(span)).next().is_none();
         match self.regions.get(&region) {
             Some(region) if region.kind == RegionKind::SmallBuffers && usable(region.span) => {
                 self.heap = Heap { span: region.span, host_limit, planned, ..Heap::default() };

@@ -7,10 +7,12 @@ use crate::policy::Page;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Queue {
-    /// Pages with no frame, by the launch that will need them.
+    /// Pages with data and no frame, by the launch that will need them.
     Wanted,
-    /// Frames with no data, by the launch that will need them.
+    /// Frames with no data that are on offer, by the launch that will need them.
     Empty,
+    /// Frames with no data that are kept for the launch that will need them, by that launch.
+    Reserved,
     /// Frames whose data is on its way to the host, in the order that it gets there.
     Saved,
 }
@@ -18,7 +20,7 @@ pub(super) enum Queue {
 /// A page is in one queue at most.
 #[derive(Default)]
 pub(super) struct Queues {
-    queues: [BTreeSet<(u64, Page)>; 3],
+    queues: [BTreeSet<(u64, Page)>; 4],
     places: Vec<Option<(Queue, u64)>>,
     saves: u64,
     /// The page that last had each frame.
@@ -30,6 +32,12 @@ pub(super) struct Queues {
 impl Queues {
     pub fn of(&self, page: Page) -> Option<Queue> {
         Some(self.places.get(page.index()).copied()??.0)
+    }
+
+    /// The page's key, if it is in this queue.
+    pub fn key(&self, queue: Queue, page: Page) -> Option<u64> {
+        let (found, key) = self.places.get(page.index()).copied()??;
+        (found == queue).then_some(key)
     }
 
     pub fn insert(&mut self, queue: Queue, key: u64, page: Page) {
@@ -51,7 +59,7 @@ impl Queues {
 
     /// A page that has a block again is about to be used.
     pub fn note_tenant(&mut self, page: Page) {
-        if self.of(page) == Some(Queue::Empty) {
+        if matches!(self.of(page), Some(Queue::Empty | Queue::Reserved)) {
             self.remove(page);
         }
     }
@@ -60,8 +68,7 @@ impl Queues {
         self.queues[queue as usize].iter().copied()
     }
 
-    /// How many frames can be taken with no further write-back.
-    pub fn supply(&self) -> usize {
-        self.queues[Queue::Empty as usize].len() + self.queues[Queue::Saved as usize].len()
+    pub fn len(&self, queue: Queue) -> usize {
+        self.queues[queue as usize].len()
     }
 }

@@ -45,7 +45,7 @@ impl<T, const N: usize> Window<T, N> {
 /// What a live block remembers.
 pub(in crate::engine::heap) struct History {
     /// A number that no other block has had.
-    block: u64,
+    pub block: u64,
     /// The last launch before its allocation.
     born: u64,
     /// The launch that used it last, and the number of that use; or 0.
@@ -69,7 +69,7 @@ pub(super) struct Launch {
 /// One argument of a launch.
 pub(super) struct Use {
     pub block: u64,
-    start: u64,
+    pub start: u64,
     first_gap: u64,
     pub pages: u32,
     /// Launches since the block's allocation.

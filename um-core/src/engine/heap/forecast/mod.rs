@@ -19,7 +19,11 @@ use crate::policy::Page;
 pub(super) use self::log::{Fate, History};
 
 /// A page that is empty for at most this many launches should keep its frame.
-const SOON: u64 = 64;
+const SOON: u64 = 16;
+/// A page that is this many launches late is no longer expected.
+pub(super) const LATE: u64 = 16;
+/// How many launches of the coming period are read at each launch.
+const SCOUTED: u64 = 4;
 /// The date of a page that is not expected.
 pub(super) const UNKNOWN: u64 = u64::MAX;
 
@@ -59,6 +63,8 @@ pub(super) struct Forecast {
     occupancy: Occupancy,
     tracks: Vec<Track>,
     blocks: u64,
+    /// The last launch of the log that has been scouted, and the period then.
+    scouted: (u64, u64),
 }
 
 impl Forecast {
@@ -145,6 +151,34 @@ impl Forecast {
         track.vacated = Some(now);
         let kept = self.occupancy.keep(track.used + 1, 1, frames) == 1;
         self.log.edit_gap(track.gap, |gap| gap.free(kept));
+    }
+
+    /// Reads a little further into the coming period. Gives each block that is first used there, by
+    /// its number, an address in it and its pages from there, with the launch that will use it.
+    ///
+    /// That dates the pages whose own last use had no counterpart, or a misleading one.
+    pub fn scout(&mut self) -> impl Iterator<Item = (u64, u64, usize, u64)> {
+        let (log, now, period) = (&self.log, self.now(), self.period().unwrap_or(0));
+        let (then, (scouted, period_then)) = (now - period, self.scouted);
+        let first = if period.abs_diff(period_then) > LATE { then } else { scouted.max(then) };
+        let last = now.min(first + SCOUTED);
+        self.scouted = (last, period);
+        (first + 1..=last).flat_map(move |launch| {
+            let is_next = move |idle: u32| idle == 0 || u64::from(idle) >= launch - then;
+            let next = log.uses(launch).filter(move |past| is_next(past.idle));
+            next.map(move |past| (past.block, past.start, past.pages as usize, launch + period))
+        })
+    }
+
+    /// Gives a page this date, unless it is expected by about then. Returns whether it did.
+    pub fn expect(&mut self, page: Page, due: u64) -> bool {
+        let now = self.now();
+        let outlook = &mut grown(&mut self.tracks, page).outlook;
+        let news = outlook.due > due + LATE || outlook.due + LATE < now;
+        if news {
+            (outlook.due, outlook.freed_first) = (due, false);
+        }
+        news
     }
 
     /// Gives the present launch's pages the outlook that their counterparts had.
