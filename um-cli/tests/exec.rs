@@ -141,7 +141,7 @@ fn each_process_has_files_of_its_own_and_a_recording_replays_with_its_counts() {
         let live = stats(&folder.path().join(format!("stats.json{ending}")));
         assert!(live["bytes_to_host"].as_u64().unwrap() > 0);
         for field in ["evictions", "bytes_to_device", "bytes_to_host"] {
-            assert_eq!(replayed["results"][0][field], live[field], "{field} in {replayed}");
+            assert_eq!(replayed[0][field], live[field], "{field} in {replayed}");
         }
     }
 }

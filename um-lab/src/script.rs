@@ -79,7 +79,7 @@ impl Effects {
                     .into_iter()
                     .collect();
             }
-            Input::Open { at, ref ranges, .. } => {
+            Input::Open { at, ref ranges, .. } | Input::OpenRows { at, ref ranges, .. } => {
                 ranges.iter().map(|&(span, _)| (used(at), span)).collect()
             }
             Input::Heap(HeapInput::Launch { ref uses, .. }) => {

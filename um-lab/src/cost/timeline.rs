@@ -179,10 +179,18 @@ impl<'a> Timeline<'a> {
             return;
         }
         match (input, fault) {
-            (Input::Open { at: Location::Host, ranges, .. }, _) => {
+            (
+                Input::Open { at: Location::Host, ranges, .. }
+                | Input::OpenRows { at: Location::Host, ranges, .. },
+                _,
+            ) => {
                 ranges.iter().for_each(|(span, _)| self.view(*span));
             }
-            (Input::Open { ticket, at: Location::Device(device), ranges }, _) => {
+            (
+                Input::Open { ticket, at: Location::Device(device), ranges }
+                | Input::OpenRows { ticket, at: Location::Device(device), ranges, .. },
+                _,
+            ) => {
                 self.leases.insert(*ticket, (*device, ranges.clone()));
                 self.launch_due = self.pace == Pace::Ahead;
             }

@@ -73,7 +73,10 @@ pub(super) fn play(
         if uncounted.is_none()
             && matches!(
                 input,
-                Input::Open { .. } | Input::Fault(_) | Input::Heap(HeapInput::Launch { .. })
+                Input::Open { .. }
+                    | Input::OpenRows { .. }
+                    | Input::Fault(_)
+                    | Input::Heap(HeapInput::Launch { .. })
             )
             && engine.stats().requests >= common.warm_up
         {
@@ -85,8 +88,11 @@ pub(super) fn play(
                 false => engine.apply(input, &mut Unlimited),
             };
             // Any other failure was the recorded program's too, or only drops a hint.
-            if let (Err(error), Input::Open { .. } | Input::Allocate(_) | Input::Heap(_), false) =
-                (&answer, input, same_room)
+            if let (
+                Err(error),
+                Input::Open { .. } | Input::OpenRows { .. } | Input::Allocate(_) | Input::Heap(_),
+                false,
+            ) = (&answer, input, same_room)
                 && error.kind() == ErrorKind::OutOfDeviceMemory
             {
                 let message = format!("the recording cannot run at capacity {}", run.capacity);
