@@ -39,6 +39,12 @@ stage_beyond-card() { $um bench --backend cuda --only beyond-card --warm-up 3 ${
 
 stage_irregular() { python3 um-cli/scripts/irregular.py $um; }
 
+# Passes of two million random rows: gathered in the order picked, and then summed all in place.
+stage_gather() {
+  local run="$um run gather --backend cuda --size 16GiB --budget 8GiB --zipf 0 --rows 12000000 --batch 2000000 --json"
+  $run --copy && $run --access in-place
+}
+
 stage_numpy() { python3 um-cli/scripts/check_numpy.py $um bundle/words.safetensors --backend cuda; }
 
 # Two runs with their recordings, for `um replay` on another machine.
@@ -81,7 +87,7 @@ stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short;
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance torture bench irregular numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance torture bench irregular gather numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do

@@ -1,11 +1,13 @@
 //! Runs of managed bytes, and host views of them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
 use um::{Access, Advice, Device, Error, Location, Residence, SharedBuffer};
 
-use crate::lease::Lease;
+use crate::lease::{Lease, Open};
 use crate::manager::{Counters, Home, counters};
 use crate::{Patient, detached, exception};
 
@@ -27,6 +29,12 @@ fn access(mode: &str) -> um::Result<Access> {
         "overwrite" => Ok(Access::Overwrite),
         _ => Err(Error::invalid(format!("unknown mode {mode:?}; choose read, write or overwrite"))),
     }
+}
+
+/// Row numbers, from the bytes of an int64 array. A negative one becomes one that no table has.
+fn row_numbers(bytes: &[u8]) -> Cow<'_, [usize]> {
+    bytemuck::try_cast_slice(bytes)
+        .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
 }
 
 fn location(device: Option<usize>) -> Location {
@@ -109,6 +117,60 @@ impl Buffer {
         detached(py, || {
             let stream = self.home().stream(device, stream, lasting)?;
             Lease::open(self.bytes(), access(mode)?, self.home().clone(), &stream)
+        })
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "those of `lease`, and the rows")]
+    fn lease_rows(
+        &self,
+        py: Python<'_>,
+        mode: &str,
+        rows: &[u8],
+        row_bytes: usize,
+        device: usize,
+        stream: u64,
+        lasting: bool,
+    ) -> PyResult<Lease> {
+        detached(py, || {
+            let (bytes, rows) = (self.bytes(), row_numbers(rows));
+            let stream = self.home().stream(device, stream, lasting)?;
+            let open = match access(mode)? {
+                Access::Read => Open::Read(bytes.lease_rows(row_bytes, &rows, &stream)?),
+                Access::Write => Open::Write(bytes.lease_rows_mut(row_bytes, &rows, &stream)?),
+                _ => return Err(Error::invalid("rows are leased to read or write")),
+            };
+            Ok(Lease::holding(open, self.home().clone(), &stream))
+        })
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "those of `lease`, and the rows")]
+    fn gather(
+        &self,
+        py: Python<'_>,
+        rows: &[u8],
+        row_bytes: usize,
+        out: &Self,
+        device: usize,
+        stream: u64,
+        lasting: bool,
+    ) -> PyResult<()> {
+        detached(py, || {
+            let stream = self.home().stream(device, stream, lasting)?;
+            let mut out = out.bytes().slice_mut(..)?;
+            self.bytes().gather(row_bytes, &row_numbers(rows), &mut out, &stream)
+        })
+    }
+
+    fn read_rows<'py>(
+        &self,
+        py: Python<'py>,
+        rows: &[u8],
+        row_bytes: usize,
+    ) -> PyResult<Bound<'py, PyByteArray>> {
+        let rows = row_numbers(rows);
+        let bytes = rows.len().saturating_mul(row_bytes).min(isize::MAX as usize);
+        PyByteArray::new_with(py, bytes, |out| {
+            detached(py, || self.bytes().read_rows(row_bytes, &rows, out))
         })
     }
 

@@ -14,7 +14,7 @@ use crate::dlpack::{self, Layout};
 use crate::manager::Home;
 use crate::{detached, exception};
 
-enum Open {
+pub(crate) enum Open {
     Read(um::Lease<'static, u8>),
     Write(um::LeaseMut<'static, u8>),
 }
@@ -79,6 +79,10 @@ impl Lease {
             Access::Overwrite => Open::Write(manager.lease(bytes.request_overwrite(..), stream)?),
             _ => Open::Read(manager.lease(bytes.request(..), stream)?),
         };
+        Ok(Self::holding(open, home, stream))
+    }
+
+    pub fn holding(open: Open, home: Arc<Home>, stream: &Stream) -> Self {
         let address = match &open {
             Open::Read(lease) => lease.as_ptr(),
             Open::Write(lease) => lease.as_ptr(),
@@ -86,7 +90,7 @@ impl Lease {
         let (joined, used_anywhere, owners) = Default::default();
         let held =
             Held { open: Some(open), stream: stream.clone(), joined, used_anywhere, owners, home };
-        Ok(Self { held: Mutex::new(Some(Arc::new(held))), address })
+        Self { held: Mutex::new(Some(Arc::new(held))), address }
     }
 
     fn held(&self) -> PyResult<Arc<Held>> {

@@ -158,13 +158,14 @@ impl Session {
         Ok(())
     }
 
-    /// Like `passes`, but waits for each pass and then checks it, with the clock stopped.
+    /// Like `passes`, but waits for each pass and then checks it, or prepares the next, with
+    /// the clock stopped.
     pub fn checked_passes<T>(
         &mut self,
         count: u64,
         state: &mut T,
         mut pass: impl FnMut(&mut T, u64) -> Result<()>,
-        mut check: impl FnMut(&T, u64) -> Result<()>,
+        mut check: impl FnMut(&mut T, u64) -> Result<()>,
     ) -> Result<()> {
         self.stage("running", count);
         self.started = Instant::now();

@@ -5,17 +5,14 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
-use um::Result;
+use um::{Error, ErrorKind, Result};
 
 use super::generate::{sum_of_words, zipf_pick};
 use super::sweep::sum_of;
 use crate::device::kernel::{Kernel, RESIDENT_BLOCKS, exclusive, shared};
 use crate::device::{Device, Scratch};
-use crate::harness::flags::{Flags, count, size, whole_rows};
-use crate::harness::{Job, Origin, Outcome, Report, Session};
-
-/// The picks of one kernel: 512 MiB of rows.
-const BATCH: u64 = 1 << 20;
+use crate::harness::flags::{Access, Flags, count, size, whole_rows};
+use crate::harness::{Job, Origin, Outcome, Report, Session, check_fits};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,6 +26,12 @@ pub struct Args {
     #[arg(long, value_name = "ALPHA", default_value_t = 1.0, value_parser = skew)]
     #[arg(allow_negative_numbers = true)]
     zipf: f64,
+    /// How many of them a pass takes
+    #[arg(long, default_value_t = 1 << 20, value_name = "N", value_parser = count::<u32>)]
+    batch: u32,
+    /// Copy them to a buffer by um's own gather, in the order picked, instead of summing them
+    #[arg(long)]
+    copy: bool,
 }
 
 fn skew(text: &str) -> Result<f64, &'static str> {
@@ -36,26 +39,69 @@ fn skew(text: &str) -> Result<f64, &'static str> {
     alpha.ok_or("it must be a number from 0 up, such as 0 (uniform) or 1.1")
 }
 
+const WORDS: u64 = Gather::ROW_BYTES / 4;
+
 pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
-    const WORDS: u64 = Gather::ROW_BYTES / 4;
+    if args.copy && flags.access == Access::Fault {
+        return Err(Error::invalid("--copy takes leases; leave out --access fault"));
+    }
     let bytes = whole_rows(args.size.unwrap_or(64 << 20), Gather::ROW_BYTES)?;
+    let batch = args.rows.min(args.batch.into());
     let mut session = Session::start(flags, bytes, Origin::generated(args.size))?;
+    let held = batch * if args.copy { Gather::ROW_BYTES } else { 16 };
+    check_fits(&session.manager, "a batch", held)?;
     let mut data = session.generate(bytes, |index| index as u32)?;
     data.reach = data.reach.whole();
-    let mut job = Gather::new(&session.device, args.rows.min(BATCH) as usize)?;
-    let mut expected = 0u64;
-    session.passes(args.rows.div_ceil(BATCH), |batch| {
-        let (first, rows) = (batch * BATCH, bytes / Gather::ROW_BYTES);
-        let picks: Vec<u64> = (0..BATCH.min(args.rows - first) as usize)
-            .into_par_iter()
-            .map(|index| zipf_pick(flags.seed, first + index as u64, rows, args.zipf))
-            .collect();
-        let sums = picks.iter().map(|row| sum_of_words(row * WORDS, WORDS));
+    let draw = |pass: u64| -> Vec<usize> {
+        let (first, rows) = (pass.saturating_mul(batch), bytes / Gather::ROW_BYTES);
+        let pick = |index| zipf_pick(flags.seed, first + index as u64, rows, args.zipf) as usize;
+        (0..batch.min(args.rows.saturating_sub(first)) as usize).into_par_iter().map(pick).collect()
+    };
+    let (passes, mut expected) = (args.rows.div_ceil(batch), 0u64);
+    let mut expect = |picks: &[usize]| {
+        let sums = picks.iter().map(|&row| sum_of_words(row as u64 * WORDS, WORDS));
         expected = sums.fold(expected, u64::wrapping_add);
-        job.pick(&picks)?;
-        data.pass(&mut job)
-    })?;
+    };
+
+    let (stream, row_len) = (session.device.stream().clone(), Gather::ROW_BYTES as usize);
+    if args.copy {
+        session.checked_passes(
+            passes,
+            &mut (session.manager.alloc::<u8>(held as usize)?, draw(0)),
+            |(out, picks), _| {
+                let mut out = out.slice_mut(..picks.len() * row_len)?;
+                data.buffer.gather(row_len, picks, &mut out, &stream)
+            },
+            |(out, picks), pass| {
+                check_copies(&out.read(..)?, picks)?;
+                expect(&std::mem::replace(picks, draw(pass + 1)));
+                Ok(())
+            },
+        )?;
+        return session.finish(Outcome::verified(expected));
+    }
+    let mut job = Gather::new(&session.device, batch as usize)?;
+    let mut prepare = |job: &mut Gather, pass| {
+        let picks = draw(pass);
+        expect(&picks);
+        job.pick(bytemuck::cast_slice(&picks))
+    };
+    prepare(&mut job, 0)?;
+    let next =
+        |job: &mut Gather, pass| if pass + 1 < passes { prepare(job, pass + 1) } else { Ok(()) };
+    session.checked_passes(passes, &mut job, |job, _| data.pass(job), next)?;
     session.finish(Outcome::checksum(job.total()?, expected)?)
+}
+
+fn check_copies(copies: &[u8], picks: &[usize]) -> Result<()> {
+    let rows = bytemuck::cast_slice::<u8, u32>(copies).par_chunks(WORDS as usize);
+    let differs = |(words, &row): (&[u32], &usize)| {
+        words.iter().zip(row as u64 * WORDS..).any(|(word, index)| *word != index as u32)
+    };
+    rows.zip(picks).position_first(differs).map_or(Ok(()), |at| {
+        let message = format!("wrong result: copy {at} is not row {}", picks[at]);
+        Err(Error::new(ErrorKind::Kernel, message))
+    })
 }
 
 pub struct Gather {

@@ -40,6 +40,12 @@ fn gather_sums_the_picked_rows() {
             &format!("gather --size 256KiB --rows 300 --zipf {alpha} --seed 5"),
             expected,
         );
+        let line = format!("gather --size 256KiB --rows 300 --zipf {alpha} --seed 5 --batch 128");
+        for how in ["", " --copy"] {
+            let report = Place::new().run(&format!("{line} {TIGHT}{how}"));
+            assert_eq!(report["result"]["checksum"], expected, "{line}{how}");
+            assert_eq!(report["pass_seconds"].as_array().unwrap().len(), 3);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -13,6 +13,7 @@ from ._errors import InvalidInputError
 from ._layout import Layout
 from ._lease import Lease, dlpack_device
 from ._numbers import count
+from ._rows import is_list, row_numbers
 from ._stats import Stats
 from ._view import View, host_array
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 Mode = Literal["read", "write", "overwrite"]
 Advice = Literal["read_mostly", "preferred_location", "accessed_by", "pin"]
+Rows = list[Any] | range | NDArray[Any]
 Location = int | Literal["host"]
 
 
@@ -28,7 +30,8 @@ class Array:
     """An array that may be larger than the device's budget. A `Manager` makes it.
 
     The host uses it through views, and kernels through leases. `array[i:j]` is some of its rows,
-    with no copy. A `device` is a CUDA ordinal, and is the manager's first if left out.
+    with no copy, and `array[indices]` is a NumPy array of the rows in a list, array, tensor or
+    mask. A `device` is a CUDA ordinal, and is the manager's first if left out.
     """
 
     def __init__(self, manager: "Manager", buffer: _core.Buffer, layout: Layout) -> None:
@@ -66,7 +69,24 @@ class Array:
             raise TypeError("an array with no axes has no length")
         return self.shape[0]
 
-    def __getitem__(self, rows: slice | SupportsIndex) -> "Array":
+    @overload
+    def __getitem__(self, rows: Rows) -> NDArray[Any]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __getitem__(self, rows: slice | SupportsIndex) -> "Array": ...
+
+    def __getitem__(self, rows: Rows | slice | SupportsIndex) -> "Array | NDArray[Any]":
+        return self._read_rows(row_numbers(rows, len(self))) if is_list(rows) else self._part(rows)
+
+    def _read_rows(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        layout = self._layout.of_rows(rows.shape)
+        if layout.nbytes == 0:
+            return np.empty(layout.shape, layout.dtype)
+        read = self._buffer.read_rows(rows.tobytes(), self._layout.row_bytes)
+        items = np.ndarray(layout.shape, layout.dtype, read, layout.prefix, layout.strides)
+        return np.asarray(items, order="C")
+
+    def _part(self, rows: object) -> "Array":
         layout, rest = self._layout, self.shape[1:]
         if isinstance(rows, slice):
             start, stop, step = rows.indices(len(self))
@@ -77,19 +97,36 @@ class Array:
         elif isinstance(rows, SupportsIndex) and not isinstance(rows, bool):
             if not -len(self) <= (row := operator.index(rows)) < len(self):
                 raise IndexError(f"there is no row {row} among {len(self)}")
-            first = row % len(self) * layout.row_bytes + layout.prefix
-            layout = replace(layout, shape=rest, prefix=0)
+            first, layout = row % len(self) * layout.row_bytes, replace(layout, shape=rest)
+            if len(rest) == 1:
+                first, layout = first + layout.prefix, replace(layout, prefix=0)
         else:
-            raise TypeError(f"index an array by a row or a slice, not {rows!r}; a view takes more")
+            raise TypeError(f"index an array by a row, a slice or a list, not {rows!r}")
         return Array(self._manager, self._buffer.part(first, first + layout.nbytes), layout)
 
-    def __setitem__(self, rows: slice | SupportsIndex, values: ArrayLike) -> None:
-        part = self[rows]
-        if part._layout.bfloat16 and getattr(values, "dtype", None) != np.uint16:
+    def __setitem__(self, rows: Rows | slice | SupportsIndex, values: ArrayLike) -> None:
+        if self._layout.bfloat16 and getattr(values, "dtype", None) != np.uint16:
             raise TypeError("NumPy has no bfloat16: assign its bits as uint16, or use a lease")
         # Converted first, so that values which do not fit leave the array as it was.
-        items = np.broadcast_to(np.asarray(values, part.dtype), part.shape)
-        host_array(part._buffer, part._layout, "overwrite")[...] = items
+        items = np.asarray(values, self.dtype)
+        if is_list(rows):
+            self._write_rows(row_numbers(rows, len(self)), items)
+        else:
+            part = self._part(rows)
+            items = np.broadcast_to(items, part.shape)
+            host_array(part._buffer, part._layout, "overwrite")[...] = items
+
+    def _write_rows(self, rows: NDArray[np.int64], items: NDArray[Any]) -> None:
+        """Takes a view for each page's rows. Of repeated rows the last counts, as in NumPy."""
+        rest = self.shape[1:]
+        items = np.broadcast_to(items, rows.shape + rest).reshape(rows.size, *rest)
+        rows = rows.ravel()
+        order = np.argsort(rows, kind="stable")
+        pages = rows[order] * self._layout.row_bytes // self._manager.page_size
+        for places in np.split(order, np.flatnonzero(np.diff(pages)) + 1) if rows.size else []:
+            first, last = rows[places[0]], rows[places[-1]]
+            with self._part(slice(first, last + 1)).write() as view:
+                view[rows[places] - first] = items[places]
 
     def numpy(self) -> NDArray[Any]:
         """A copy in ordinary host memory."""
@@ -112,20 +149,67 @@ class Array:
         """Like `write`, but it starts as zeros and nothing is copied back from the device."""
         return View(host_array(self._buffer, self._layout, "overwrite"))
 
-    def lease(self, mode: Mode = "read", *, stream: Any = None, device: int | None = None) -> Lease:
+    def lease(
+        self,
+        mode: Mode = "read",
+        *,
+        rows: ArrayLike | None = None,
+        stream: Any = None,
+        device: int | None = None,
+    ) -> Lease:
         """Starts bringing the array to the device, and makes `stream` wait for it.
 
         `stream` is PyTorch's or CuPy's, or the handle of one that outlives the lease; by default
         it is the legacy default stream. What exceeds the budget is used from host memory.
+
+        With `rows`, only their pages are leased. The lease still has the whole array's shape, so
+        index it as usual, but kernels may touch only those rows.
         """
-        manager, handle = self._manager, _streams.handle_of(stream)
-        index = manager._index(device)
-        if manager.backend == "sim":
-            handle = _streams.LEGACY
-        lease = self._buffer.lease(mode, index, handle, handle == _streams.LEGACY)
+        manager, (index, handle, lasting) = self._manager, self._queue(stream, device)
+        if rows is None:
+            lease = self._buffer.lease(mode, index, handle, lasting)
+        else:
+            row_bytes = self._layout.row_bytes
+            listed = row_numbers(rows, len(self)).tobytes() if row_bytes else b""
+            lease = self._buffer.lease_rows(mode, listed, row_bytes or 1, index, handle, lasting)
         lease.keep(stream)
         where = dlpack_device(manager.backend, manager.devices[index])
         return Lease(lease, self._layout, mode, where, handle)
+
+    def gather(
+        self,
+        rows: ArrayLike,
+        *,
+        out: "Array | None" = None,
+        stream: Any = None,
+        device: int | None = None,
+    ) -> "Array":
+        """Like `array[rows]`, but queues the copy on the device, into `out` or a new array.
+
+        It is the fast way to scattered rows, and of a file it reads only those.
+        """
+        numbers = row_numbers(rows, len(self))
+        layout = self._layout.of_rows(numbers.shape or (1,))
+        if out is None:
+            out = Array(self._manager, self._manager._core.alloc(layout.nbytes), layout)
+        elif not isinstance(out, Array):
+            raise TypeError(f"out must be a um.Array, not {type(out).__name__}")
+        elif out._layout != layout:
+            raise InvalidInputError(
+                f"the rows need an array of shape {layout.shape} and {layout.dtype}"
+                f"{' from an earlier gather' if layout.prefix else ''}, and out is {out!r}"
+            )
+        if layout.nbytes:
+            queue = self._queue(stream, device)
+            self._buffer.gather(numbers.tobytes(), self._layout.row_bytes, out._buffer, *queue)
+        return out
+
+    def _queue(self, stream: Any, device: int | None) -> tuple[int, int, bool]:
+        """The device's index, the stream's handle, and whether that stream lasts for good."""
+        handle = _streams.handle_of(stream)
+        if self._manager.backend == "sim":
+            handle = _streams.LEGACY
+        return self._manager._index(device), handle, handle == _streams.LEGACY
 
     def chunks(
         self,

@@ -1,7 +1,7 @@
 """How an array's items lie in its bytes, and how NumPy and DLPack describe that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -18,7 +18,7 @@ _DLPACK_BFLOAT = 4
 
 @dataclass(frozen=True)
 class Layout:
-    """Rows in C order, each after `prefix` bytes that are not data."""
+    """Items in C order. Each run of the last axis comes after `prefix` bytes that are not data."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -40,18 +40,27 @@ class Layout:
         count(layout.nbytes, f"the size of shape {layout.shape}")
         return layout
 
+    def of_rows(self, shape: tuple[int, ...]) -> "Layout":
+        """The layout of its rows when they are listed in this shape."""
+        return replace(self, shape=shape + self.shape[1:])
+
+    def _bytes_from(self, axis: int) -> int:
+        """The size of one element of the axis before `axis`."""
+        *outer, last = self.shape[axis:] or (1,)
+        prefix = self.prefix if axis < len(self.shape) else 0
+        return math.prod(outer) * (prefix + last * self.dtype.itemsize)
+
     @property
     def row_bytes(self) -> int:
-        return self.prefix + math.prod(self.shape[1:]) * self.dtype.itemsize
+        return self._bytes_from(1)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape[:1]) * self.row_bytes
+        return self._bytes_from(0)
 
     @property
     def strides(self) -> tuple[int, ...]:
-        inner = (math.prod(self.shape[axis + 1 :]) for axis in range(1, len(self.shape)))
-        return (self.row_bytes, *(n * self.dtype.itemsize for n in inner))[: len(self.shape)]
+        return tuple(self._bytes_from(axis + 1) for axis in range(len(self.shape)))
 
     def interface(self, address: int, read_only: bool) -> dict[str, Any]:
         """The fields that `__array_interface__` and `__cuda_array_interface__` share."""
