@@ -170,13 +170,18 @@ impl Work<'_> {
                 .watch_size(conduct, &uses, |work| work.run(conduct.key, &uses, || call.pass()));
         }
         let mut search = Search::default();
-        let reads_tables = guarding && (!conduct.vetted || conduct.table_holder_bytes > 0);
-        search.tables = reads_tables.then(Vec::new);
-        search.follow(words, self.pager, self.holders);
-        search.follow(&self.holders.everywhere(), self.pager, self.holders);
-        if reads_tables {
-            self.read_tables(conduct, &mut search)?;
+        let everywhere = self.holders.everywhere();
+        if guarding {
+            // Any argument may lead to a table when it is a pointer for the first time.
+            let novel = conduct.novel_pointers(words, &self.pager.addresses);
+            let all = !conduct.vetted || conduct.table_holder_bytes > 0;
+            if all || !novel.is_empty() {
+                let suspects = if all { [words, &everywhere].concat() } else { novel.clone() };
+                self.read_tables(conduct, &suspects, !novel.is_empty(), &mut search)?;
+            }
         }
+        search.follow(words, self.pager, self.holders);
+        search.follow(&everywhere, self.pager, self.holders);
         let vets = guarding && (!conduct.vetted || SETTINGS.check);
         self.watch_size(conduct, &search.uses, |work| match vets {
             true => work.vet(call, conduct, &search.uses),
@@ -217,51 +222,57 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Follows the pointers that kernels have left in the memory found so far. That waits for the
-    /// stream, so after a kernel's first launch it is done only if some were found then.
-    fn read_tables(&mut self, conduct: &mut Conduct, search: &mut Search) -> Outcome {
+    /// Follows the pointers that kernels have left in the memory that `words` lead to. That waits
+    /// for the stream, so it is repeated only for a kernel that was found to need it.
+    fn read_tables(
+        &mut self,
+        conduct: &mut Conduct,
+        words: &[u64],
+        novel: bool,
+        search: &mut Search,
+    ) -> Outcome {
         let started = Instant::now();
-        let largest =
-            if conduct.vetted { conduct.table_holder_bytes.max(SMALL_HOLDER) } else { u64::MAX };
-        if conduct.vetted {
-            *self.notes.read_first.entry(conduct.name.clone()).or_default() += 1;
-        } else {
+        let mut largest = u64::MAX;
+        if !conduct.vetted {
             self.wait_for_all(conduct)?;
+        } else if !novel {
+            largest = conduct.table_holder_bytes.max(SMALL_HOLDER);
+            *self.notes.read_first.entry(conduct.name.clone()).or_default() += 1;
         }
+        search.tables = Some(Vec::new());
+        search.follow(words, self.pager, self.holders);
         while let Some(table) = search.tables.as_mut().and_then(Vec::pop) {
-            if table.holder_bytes > largest {
+            let (start, holder_bytes) = (table.start, table.holder.end - table.holder.start);
+            if holder_bytes > largest {
                 continue;
             }
             let words = self.read(&table)?;
-            let (start, found) = (table.addresses.start, search.found);
-            // Texture handles are small numbers, which ordinary data is full of.
-            let is_address = |word: &u64| self.holders.address_of(*word) == Some(*word);
-            let is_pointer =
-                |word: &u64| is_address(word) && self.holders.is_pointer(*word, self.pager);
-            let last = words.iter().rposition(is_pointer).map(|index| start + 8 * index as u64);
-            let pointers: Vec<u64> = words.iter().copied().filter(is_pointer).collect();
-            search.follow(&pointers, self.pager, self.holders);
-            if search.found > found {
-                conduct.table_holder_bytes = conduct.table_holder_bytes.max(table.holder_bytes);
-            }
             let end = start + 8 * words.len() as u64;
-            if goes_on(last, end) {
-                search.suspect(Table { addresses: end..table.addresses.end, ..table });
+            let mut pointers: Vec<_> = (start..).step_by(8).zip(words).collect();
+            pointers.retain(|(_, word)| self.holders.is_address(*word, self.pager));
+            for &(at, word) in &pointers {
+                let elsewhere = !table.holder.contains(&word) && self.pager.find(word).is_some();
+                if elsewhere && !self.holders.stored(at..at + 8).eq([word]) {
+                    conduct.table_holder_bytes = conduct.table_holder_bytes.max(holder_bytes);
+                }
+                search.follow(&[word], self.pager, self.holders);
+            }
+            if goes_on(pointers.last().map(|(at, _)| *at), end) {
+                search.suspect(Table { start: end, ..table });
             }
         }
+        search.tables = None;
         self.notes.vetting += started.elapsed();
         Ok(())
     }
 
     /// The first words of a table, as they are after the stream's work so far.
     fn read(&mut self, table: &Table) -> Outcome<Vec<u64>> {
-        let (start, stream) = (table.addresses.start, self.stream);
-        let mut words = vec![0; ((table.addresses.end - start).min(WINDOW) / 8) as usize];
+        let (start, stream) = (table.start, self.stream);
+        let mut words = vec![0; ((table.holder.end - start).min(WINDOW) / 8) as usize];
         let bytes = size_of_val(&words[..]);
         let mut uses = Uses::new();
-        if table.paged {
-            self.claim(Extent { start, bytes: bytes as u64 }, Use::Read, &mut uses)?;
-        }
+        self.claim(Extent { start, bytes: bytes as u64 }, Use::Read, &mut uses)?;
         // SAFETY: the vector has that many bytes, and outlives the wait below.
         let copy =
             || unsafe { driver::cuMemcpyDtoHAsync_v2(words.as_mut_ptr(), start, bytes, stream) };

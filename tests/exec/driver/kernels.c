@@ -48,6 +48,12 @@ static void write_table(call at) {
     at->write(at, argument(at, 0), &(table){argument(at, 1), argument(at, 2)}, sizeof(table));
 }
 
+/* a buffer, and a table or 0 */
+static void follow_optional(call at) {
+    if (!argument(at, 1)) return add_words(at, argument(at, 0), argument(at, 0), 0);
+    add_words(at, load(at, argument(at, 1)), load(at, argument(at, 1) + sizeof(u64)), 1);
+}
+
 /* to, and `from` in disguise or 0 */
 static void follow_disguised(call at) {
     add_words(at, argument(at, 0), argument(at, 1) ? argument(at, 1) ^ DISGUISE : argument(at, 0), 1);
@@ -70,6 +76,7 @@ const um_standin_symbol kernels[] = {
     {"follow_pinned", follow_argument, {8}},
     {"follow_registered", follow_argument, {8}},
     {"follow_written", follow_argument, {8}},
+    {"follow_optional", follow_optional, {8, 8}},
     {"follow_nested", follow_twice, {8}},
     {"follow_variable", follow_variable, {0}},
     {"table_variable", NULL, {sizeof(table)}},

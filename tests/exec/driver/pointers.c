@@ -53,6 +53,21 @@ PROGRAM(table_written) {
     check_route(store_by_kernel, at, kernel("follow_written"), at);
 }
 
+/* The kernel has no table at first, and then one that names only what its arguments name. */
+PROGRAM(table_written_later) {
+    u64 at = buffer_of(0, 4), all[3];
+    buffers(all, 3);
+    churn();
+    LAUNCH("follow_optional", 0, all[0], 0);
+    LAUNCH("write_table", 0, at, all[0], all[0]);
+    LAUNCH("follow_optional", 0, all[0], at);
+    LAUNCH("write_table", 0, at, all[1], all[2]);
+    churn();
+    LAUNCH("follow_optional", 0, all[0], at);
+    EXPECT(all[0], WORDS, noise(0, i) + 1);
+    EXPECT(all[1], WORDS, noise(2, i) + 1);
+}
+
 /* The second is made while its memory is off the device, and the third is found in a list. */
 PROGRAM(textures) {
     enum { LINEAR = 2, PITCHED = 3, UNSIGNED_32 = 3 };

@@ -160,8 +160,13 @@ pub unsafe fn managed(call: &Call, out: *mut Address, bytes: u64) -> Outcome {
 
 /// Notes memory that the driver gives, as a place that may come to hold pointers.
 pub unsafe fn holder(call: &Call, out: *const Address, bytes: u64, holder: Holder) -> Outcome {
+    // Pinning takes long, so the call is made outside the lock.
+    call.pass()?;
     // SAFETY: the caller's promise.
-    call.then(|process| process.holders.add(unsafe { *out }, bytes, holder))
+    process::lock()
+        .into_iter()
+        .for_each(|mut process| process.holders.add(unsafe { *out }, bytes, holder));
+    Ok(())
 }
 
 pub fn end_holder(call: &Call, start: Address) -> Outcome {

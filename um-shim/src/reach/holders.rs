@@ -72,8 +72,14 @@ impl Holders {
         texture.copied().or(PLAUSIBLE.contains(&word).then_some(word))
     }
 
-    pub fn is_pointer(&self, word: u64, pager: &Pager) -> bool {
-        self.address_of(word).is_some_and(|to| pager.holds(to) || self.others.contains_key(&to))
+    /// Whether the word lies in memory that a kernel could use. Handles of textures do not count:
+    /// they are small numbers, which ordinary data is full of.
+    pub fn is_address(&self, word: u64, pager: &Pager) -> bool {
+        PLAUSIBLE.contains(&word) && (pager.holds(word) || self.others.contains_key(&word))
+    }
+
+    fn is_pointer(&self, word: u64, pager: &Pager) -> bool {
+        self.address_of(word).is_some_and(|address| self.is_address(address, pager))
     }
 
     pub fn stored(&self, memory: Range<Address>) -> impl Iterator<Item = u64> {

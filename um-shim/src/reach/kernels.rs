@@ -2,10 +2,11 @@
 
 use std::ffi::CStr;
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::abi::{Arguments, Handle, Outcome, items};
+use crate::abi::{Address, Arguments, Handle, Outcome, items};
 use crate::driver::{self, ask};
 use crate::process::SETTINGS;
 
@@ -23,6 +24,20 @@ pub struct Conduct {
     pub vetted: bool,
     /// The size of the largest allocation in which the device had left pointers for it, or 0.
     pub table_holder_bytes: u64,
+    /// Which words of its arguments have been addresses in the heap.
+    pub were_pointers: Vec<bool>,
+}
+
+impl Conduct {
+    /// The words that lie in the heap, at places where none did before.
+    pub fn novel_pointers(&mut self, words: &[u64], heap: &Range<Address>) -> Vec<u64> {
+        self.were_pointers.resize(words.len().max(self.were_pointers.len()), false);
+        let places = words.iter().zip(&mut self.were_pointers);
+        let novel = places.filter_map(|(word, was)| {
+            (heap.contains(word) && !std::mem::replace(was, true)).then_some(*word)
+        });
+        novel.collect()
+    }
 }
 
 pub struct Kernel {

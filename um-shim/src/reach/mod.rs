@@ -24,11 +24,9 @@ pub type Uses = Vec<(Range<u64>, Use)>;
 /// Device memory in which a kernel may have left pointers.
 #[derive(Clone)]
 pub struct Table {
-    /// From where a table would start to the end of the allocation.
-    pub addresses: Range<Address>,
-    /// The size of the allocation.
-    pub holder_bytes: u64,
-    pub paged: bool,
+    pub start: Address,
+    /// The allocation that it is in.
+    pub holder: Range<Address>,
 }
 
 /// The search for one launch.
@@ -36,8 +34,6 @@ pub struct Table {
 pub struct Search {
     /// The paged allocations that were found.
     pub uses: Uses,
-    /// How many allocations were found, paged or not.
-    pub found: usize,
     /// Where to look for tables, if that is wanted.
     pub tables: Option<Vec<Table>>,
     seen: FxHashSet<Address>,
@@ -64,17 +60,15 @@ impl Search {
             let Some(allocation) = before.filter(|found| address <= found.room.end) else { return };
             let room = allocation.room.clone();
             if allocation.name(turn) {
-                self.found += 1;
                 self.pending.extend(holders.stored(room.clone()));
                 if allocation.paged {
                     self.uses.push((room.start - base..room.end - base, Use::Write));
                 }
             }
             if allocation.first_named < turn {
-                let (holder_bytes, paged) = (allocation.bytes, allocation.paged);
+                let holder = room.start..room.start + allocation.bytes;
                 for start in [room.start, address] {
-                    let addresses = start..room.start + holder_bytes;
-                    self.suspect(Table { addresses, holder_bytes, paged });
+                    self.suspect(Table { start, holder: holder.clone() });
                 }
             }
         } else if let Some((room, holder)) = holders.find(address) {
@@ -89,18 +83,15 @@ impl Search {
             if self.seen.insert(room.start | 1) {
                 self.pending.extend(holders.stored(room.clone()));
             }
-            let holder_bytes = room.end - room.start;
-            self.suspect(Table { addresses: address..room.end, holder_bytes, paged: false });
+            self.suspect(Table { start: address, holder: room });
         }
     }
 
     /// Adds a place to look, unless it has been added before.
     pub fn suspect(&mut self, mut table: Table) {
         let Some(tables) = &mut self.tables else { return };
-        table.addresses.start = table.addresses.start.next_multiple_of(8);
-        if table.addresses.start + 8 <= table.addresses.end
-            && self.seen.insert(table.addresses.start)
-        {
+        table.start = table.start.next_multiple_of(8);
+        if table.start + 8 <= table.holder.end && self.seen.insert(table.start) {
             tables.push(table);
         }
     }
