@@ -215,7 +215,8 @@ def captured(torch: Any, small: bool) -> Job:
         graph.replay()
         return output.square().mean().item()
 
-    return Job(step, lambda: [output])
+    # The graph holds no reference to the weights.
+    return Job(step, lambda: [output, *model.parameters()])
 
 
 @uses("torch")
