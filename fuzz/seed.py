@@ -3,6 +3,7 @@
 
 import gzip
 import json
+import lzma
 import struct
 from pathlib import Path
 
@@ -56,6 +57,19 @@ def main() -> None:
         b"".join(struct.pack("<IQIq", n, n % 3, 1, -1) for n in range(5)),
         b"4,1,2,-;s,\n4,2,3,-;f,7fb144000000,16,0,1,2,1,0,0,0,127,1,0,1,63\n4,3,4,-;b,\n",
         gzip.compress(b"page\n1\n2\n"),
+        lzma.compress(b"url\n/a\n/b\n", preset=0),
+        npy().replace(b"<f4", b"<i4").replace(b"(2, 3)", b"(6, 1)"),
+        "page,count\n1,1\n".encode("utf-16"),
+        b"128166372003061629,hm,0,Read,4096,12288,41\n128166372003061700,hm,1,Write,0,512,9\n",
+        b"0,20,8192,r,0.5\n1,20,512,W,0.75\n",
+        b"40 3 0 7\n42 2 0 8\n",
+        b"0,a:b,5,80,2,get,0\n0,a,c,5,9,1,set,60\n1,a:b,5,0,2,delete,0\n",
+        b"key,op,size,op_count,key_size\n9f,GET,1,2,3\n9f,DELETE,1,1,3\n",
+        b'[\n{"layer": 0, "hash_ids": [1, "a"]},\n{\n"layer": 1,\n"hash_ids": []\n}\n]\n',
+        b"==7== Lackey\nI  04001000,3\n M 04001ffe,4\n",
+        b"0x4005d0: W 0x7ffd00001008\n#eof\n",
+        b'# disk, offset, size, op\n"a\nb", 0, 4KiB, w\nc, 0, 1, trim\n',
+        b"[ 1.5] s,\n[ 1.6] f,7fb144000000,16,0,1,2,1,0,0,0,127,1,0,1,63\n",
     ]
     datasets = [
         npy(),
@@ -66,7 +80,7 @@ def main() -> None:
         b"1.5 GiB",
     ]
     seeds = {
-        "trace": [b"\x07" + trace for trace in traces],
+        "trace": [b"\xff\0\0" + trace for trace in traces],
         "dataset": [bytes([n, 0]) + content for n, content in enumerate(datasets)],
         "recording": [recording()],
     }

@@ -117,6 +117,8 @@ fn a_size_count_or_device_that_would_change_the_result_is_asked_about() {
         ("lba,size\n8,8192\n16,512\n", "--column lba", 2, "--unit 512 --size size", (3, 2)),
         ("sector,len\n8,16\n16,1\n", "--column sector", 2, "--unit 512 --count len", (3, 2)),
         ("page,num_pages\n1,1\n2,3\n", "", 3, "--count num_pages", (4, 4)),
+        ("page,length\n1,1\n2,3\n", "", 3, "--count length", (4, 4)),
+        ("first_block,n\n1,2\n", "--column 1", 2, "--count n", (2, 2)),
         ("key,count\na,1\nb,3\n", "", 3, "--repeat count", (4, 2)),
         ("addr,buffer_size\n0,8\n0,8192\n", "", 3, "--ignore buffer_size", (2, 1)),
         ("0.1 800 16 R\n0.2 808 8 W\n", "--column 2", 1, "--unit 512 --count 3", (3, 2)),
@@ -133,6 +135,8 @@ fn a_size_count_or_device_that_would_change_the_result_is_asked_about() {
     assert_read("1 7 1500\n2 8 333\n3 7 1500\n", "--column 2", (3, 2), "");
     let late = format!("page,count\n{}7,2\n", "7,1\n".repeat(999));
     assert_refused(late, "", &["line 1001:", "--count count"]);
+    let late = "{\"page\": 1}\n".repeat(200) + "{\"page\": 1, \"disk\": 2}";
+    assert!(read(late, "").unwrap().warnings[0].contains("\"disk\""));
     let results = read("1,7,0\n2,7,1\n3,7,0\n", "--column 2").unwrap();
     assert!(results.warnings[0].contains("column 3; add a device"), "{:?}", results.warnings);
 }
@@ -145,6 +149,13 @@ fn a_counter_or_a_size_is_never_taken_for_the_key() {
     assert_read(counted, "--column 3", (3, 2), "text keys");
     assert_refused("/a.png,512\n/b.png,512\n", "", &["--column 1 or --column 2"]);
     assert_refused("id,block\n1,9\n2,4\n3,9\n", "", &["--column id or --column block"]);
+    assert_refused("id,item\n1,/a\n1,/b\n2,/a\n", "", &["--column id or --column item"]);
+    let named = "{\"id\": \"r-7\", \"blocks\": [3]}\n{\"id\": \"r-2\", \"blocks\": [3]}\n";
+    assert_refused(named, "", &["--column id or --column blocks"]);
+    assert_read(",0\n0,7\n1,7\n", "--column 2", (2, 1), "1 of title or header");
+    let ragged = "1 x 9\n2 y 9 0 8\n3 x 9\n4 x 9\n";
+    assert_refused(ragged, "--column 2", &["line 2:", "--header 0"]);
+    assert_read(ragged, "--column 2 --header 0", (4, 2), "none");
     assert_read("2024-03-01T10:00:00,9\n2024-03-01T10:00:01,9\n", "", (2, 1), "--column 2");
 }
 
@@ -155,6 +166,7 @@ fn keys_may_be_hex_text_or_lists() {
         ("bed\nace\n10\n2f\nbed\n", "", (5, 4), "hex page ids); lines skipped: none"),
         ("bed R\nace W\n2f R\n", "", (3, 3), "--op 2"),
         ("/x?a=1\n/x?a=2\n/x?a=1\n", "", (3, 2), "text keys"),
+        ("[4, 5, 4]\n", "", (3, 2), "lists"),
         ("URL\n/x\n/y\n", "", (2, 2), "1 of title or header"),
         ("apple\npear\napple\n", "", (3, 2), "none"),
         (&hashes.repeat(2), "", (4, 2), "text keys"),
@@ -180,6 +192,7 @@ fn keys_may_be_hex_text_or_lists() {
     ] {
         assert_read(text, flags, counts, said);
     }
+    assert_refused("[0, 7]\n[1, 7]\n", "", &["--column list"]);
     assert_read(*b"/caf\xe9\n/caf\xe8\n", "", (2, 2), "text keys");
     assert_refused("resource\n/x\n/y\n", "", &["line 1:", "--header 1 or --header 0"]);
     assert_read("resource\n/x\n/y\n", "--header 1", (2, 2), "--column resource");

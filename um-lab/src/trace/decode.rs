@@ -97,7 +97,10 @@ fn detect(head: &[u8]) -> Result<Format> {
 fn detect_text(head: &[u8]) -> Format {
     let text = String::from_utf8_lossy(head);
     let mut content = text.split(['\n', '\r']).map(trim).filter(|line| !is_idle(line));
-    let is_json = |line: &str| line == "[" || line.trim_start_matches(['[', ' ']).starts_with('{');
+    let is_json = |line: &str| {
+        let is_object = line.trim_start_matches(['[', ' ']).starts_with('{');
+        is_object || line == "[" || serde_json::from_str::<Vec<u64>>(line).is_ok()
+    };
     match () {
         _ if klog::is_log(content.clone(), &text) => Format::UvmEval,
         _ if launches::is_launches(content.clone()) => Format::Launches,

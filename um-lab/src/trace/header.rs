@@ -4,11 +4,12 @@ use std::io::Cursor;
 
 use um_core::Result;
 
+use super::column::{Role, role};
 use super::decode::Head;
 use super::flags::{Flags, simplify};
 use super::lines::{Lines, MAX_LINE_BYTES, at_line, empty, excerpt, trim};
 use super::rows::{Row, Rows};
-use super::values::{Role, is_bare_hex, is_numeric, most, role};
+use super::values::{is_bare_hex, is_numeric, is_time, most};
 
 /// In order of certainty. The last is also that of a table with one column.
 const SEPARATORS: [&[u8]; 5] = [b"\t", b";", b",", b"|", b" \t"];
@@ -29,7 +30,7 @@ pub(super) struct Sample {
 }
 
 fn has_number(row: &Row) -> bool {
-    row.values().any(is_numeric)
+    row.values().any(|text| is_numeric(text) && (!is_time(text) || text.parse::<f64>().is_ok()))
 }
 
 /// Whether a row below the header gives its columns' units.
@@ -59,6 +60,10 @@ fn separators(cut: impl Fn(&[u8]) -> Vec<Row>) -> &'static [u8] {
 }
 
 impl Sample {
+    pub fn is_json(&self) -> bool {
+        self.separators.is_empty()
+    }
+
     pub fn new(head: &Head, is_json: bool, flags: &Flags) -> Result<Self> {
         let open = |separators: &[u8]| Rows::new(Box::new(Cursor::new(head.clone())), separators);
         let guess = || separators(|separators| open(separators).sample().0);
@@ -68,8 +73,13 @@ impl Sample {
         let fail = || end.clone().err().unwrap_or_else(empty);
         let widths = || rows.iter().skip(rows.len() / 2).map(|row| row.fields.len());
         let width = widths().max_by_key(|width| widths().filter(|other| other == width).count());
-        let width = width.ok_or_else(fail)?;
-        let (mut names, first) = match flags.get("header").and_then(|line| line.parse().ok()) {
+        let widest = rows
+            .iter()
+            .map(|row| row.fields.len())
+            .max()
+            .filter(|_| flags.get("header") == Some("0"));
+        let width = widest.or(width).ok_or_else(fail)?;
+        let (names, first) = match flags.get("header").and_then(|line| line.parse().ok()) {
             _ if is_json => (source.names, 0),
             Some(0) => (Vec::new(), 0),
             Some(line) => {
@@ -77,21 +87,17 @@ impl Sample {
             }
             None => {
                 let (header, first) = find_header(&rows, width, separators.len() > 1, flags)?;
-                let mut names = header.map(|row| row.values().map(String::from).collect());
-                if header.is_none()
-                    && let Some(row) = rows.get(first)
-                {
-                    // NumPy writes its header as a comment.
-                    let above = names_at(head, row.line - 1, separators).ok();
-                    names = above.filter(|all| {
-                        all.len() == width && is_known(all.iter().map(|name| &**name), flags)
-                    });
-                }
+                let names = header.map(|row| row.values().map(String::from).collect());
+                // NumPy writes its header as a comment.
+                let names = names.or_else(|| {
+                    let above = names_at(head, rows.get(first)?.line - 1, separators).ok()?;
+                    let is_known = is_known(above.iter().map(String::as_str), flags);
+                    (is_known && above.len() == width).then_some(above)
+                });
                 let units = names.is_some() && rows.get(first).is_some_and(is_units);
                 (names.unwrap_or_default(), first + usize::from(units))
             }
         };
-        names.truncate(if names.iter().all(String::is_empty) { 0 } else { names.len() });
         let line =
             rows.get(first - usize::from(first > 0 && !names.is_empty())).map(|row| row.line);
         rows.drain(..first);
@@ -116,14 +122,10 @@ fn names_at(head: &Head, number: u64, separators: &[u8]) -> Result<Vec<String>> 
 
 /// Whether the names are a header that names the pages.
 fn is_known<'a>(mut names: impl Iterator<Item = &'a str> + Clone, flags: &Flags) -> bool {
-    let chosen = |name| {
-        flags.get("column").unwrap_or("").split(',').any(|one| simplify(one) == simplify(name))
-    };
-    let is_key = |name: &'a str| {
-        let is_word = !name.is_empty() && !name.contains('/');
-        is_word
-            && (matches!(role(name), Role::Id | Role::Key | Role::Block | Role::Address)
-                || flags.get("column").is_some() && chosen(name))
+    let chosen = || flags.get("column").into_iter().flat_map(|list| list.split(',')).map(simplify);
+    let is_key = |name: &str| {
+        let is_usual = matches!(role(name), Role::Id | Role::Key | Role::Block | Role::Address);
+        (is_usual && !name.contains(['/', ':'])) || chosen().any(|one| one == simplify(name))
     };
     !names.clone().any(is_numeric) && names.any(is_key)
 }
@@ -140,19 +142,20 @@ fn find_header<'a>(
     let starts_a_word = |row: &Row| row.get(0).starts_with(char::is_alphabetic);
     // `abc` is a title above `12`, but not above `1a0`.
     let lettered = rows.iter().filter(|row| row.values().any(is_bare_hex)).count() > 1;
-    let is_prose = |row: &Row| match row.fields.len() {
-        length if length == width && lettered && row.values().any(is_bare_hex) => {
-            row.values().any(|name| role(name) != Role::Unknown && name.len() > 1)
+    let is_prose = |row: &Row| match (row.fields.len(), row.get(0)) {
+        (length, _) if length == width && lettered && row.values().any(is_bare_hex) => {
+            row.values().any(|name| role(name) != Role::Unknown)
         }
-        1 if !starts_a_word(row)
-            && row.get(0).contains(char::is_numeric)
-            && !row.get(0).contains(' ') =>
-        {
-            false
+        // `12x` and `#REF!` are mistakes to report.
+        (1, only) if !starts_a_word(row) && !only.contains(' ') => {
+            !only.contains(|c: char| c.is_numeric() || c == '#')
         }
-        1 if row.get(0).starts_with('#') => false,
-        length => !has_number(row) || (length != width && starts_a_word(row)),
+        (length, _) => !has_number(row) || (length != width && starts_a_word(row)),
     };
+    // pandas numbers the columns that have no names, and leaves its index's name empty.
+    if rows[0].values().take(2).eq(["", "0"]) && rows.get(1).is_some_and(|row| row.get(0) == "0") {
+        return Ok((Some(&rows[0]), 1));
+    }
     let top = &rows[..rows.len().min(MAX_TITLE_LINES + 2)];
     // Details of an export, such as `Rows,100`, may stand above a header that names the pages.
     let mut above =

@@ -1,10 +1,12 @@
 //! The layouts in which traces are published. Each is a preset of the flags that a user could give.
 
 use regex_lite::Regex;
+use um_core::{Error, Result};
 
-use super::flags::{Flags, simplify};
+use super::flags::{Flags, Format, simplify};
+use super::header::Sample;
 use super::rows::Row;
-use super::values::number;
+use super::values::{most, number};
 
 pub(super) struct Layout {
     pub name: &'static str,
@@ -17,7 +19,7 @@ pub(super) struct Layout {
     is_sure: fn(&[Row]) -> bool,
 }
 
-pub(super) const LAYOUTS: &[Layout] = &[
+const LAYOUTS: &[Layout] = &[
     Layout {
         name: "msr",
         columns: "Timestamp,Hostname,DiskNumber,Type,Offset,Size,ResponseTime",
@@ -107,38 +109,68 @@ fn in_sectors(rows: &[Row], at: usize) -> bool {
     rows.iter().all(|row| number(row.get(at)).is_some_and(|bytes| bytes % 512 == 0))
 }
 
+/// The format that the flags name, unless they name a layout.
+pub(super) fn format(flags: &Flags) -> Result<Option<Format>> {
+    let name = flags.get("format").filter(|_| named(flags).next().is_none());
+    name.map(str::parse).transpose().map_err(|error| {
+        let mut names = Vec::from_iter(LAYOUTS.iter().map(|layout| layout.name));
+        names.dedup();
+        Error::invalid(format!("{error}, {}", names.join(", ")))
+    })
+}
+
+fn named(flags: &Flags) -> impl Iterator<Item = &'static Layout> {
+    let name = flags.get("format").map(simplify);
+    LAYOUTS.iter().filter(move |layout| Some(layout.name) == name.as_deref())
+}
+
+/// The layout that is named or that fits, and whether to use it rather than suggest it.
+pub(super) fn choose(sample: &Sample, flags: &Flags) -> Option<(&'static Layout, bool)> {
+    let fits = |layout: &&Layout| sample.width > 1 && layout.fits(sample);
+    let found = || LAYOUTS.iter().find(fits).map(|layout| (layout, layout.is_meant(sample, flags)));
+    named(flags).find(fits).or(named(flags).next()).map(|layout| (layout, true)).or_else(found)
+}
+
 impl Layout {
     /// Whether the header has all of its names or, with no header, most rows have its pattern.
-    pub fn fits(&self, names: &[String], rows: &[Row]) -> bool {
+    fn fits(&self, Sample { names, rows, .. }: &Sample) -> bool {
         if !names.is_empty() {
             let has = |column| names.iter().any(|name| simplify(name) == simplify(column));
             return self.columns.split(',').all(has);
         }
         let pattern = Regex::new(&format!("^{}$", self.row.replace('#', r"\d+"))).expect("tested");
-        let fits = |row: &&Row| pattern.is_match(&row.values().collect::<Vec<_>>().join(","));
-        rows.iter().filter(fits).count() * 2 > rows.len()
+        most(rows.iter(), |row| pattern.is_match(&Vec::from_iter(row.values()).join(",")))
     }
 
-    /// Whether to use it unasked, for a table that it fits. It must agree with the user's flags.
-    pub fn is_meant(&self, names: &[String], rows: &[Row], user: &Flags) -> bool {
+    /// Whether to use it unasked. The user's flags may say only what it says too.
+    fn is_meant(&self, sample: &Sample, user: &Flags) -> bool {
         let own = self.under(&Flags::default());
         let key = own.get("column").and_then(|columns| columns.rsplit(',').next()).unwrap_or("");
         let place = self.columns.split(',').position(|name| name == key).map(|at| at + 1);
-        let is_key = |chosen: &str| match names {
-            [] => chosen.trim().parse().ok() == place,
-            _ => simplify(chosen) == simplify(key),
+        let agrees = |(flag, value): (&String, &String)| match (&**flag, &sample.names[..]) {
+            ("column", []) => value.trim().parse().ok() == place,
+            ("column", _) => simplify(value) == simplify(key),
+            ("keys", _) => {
+                own.get("keys").unwrap_or("addresses") == value && own.get("unit").is_none()
+            }
+            (flag, _) => flag == "ops",
         };
-        let says_more = |name: &String| !matches!(&**name, "column" | "keys" | "ops");
-        user.get("column").is_none_or(is_key)
-            && !user.0.keys().any(says_more)
-            && user.get("keys").is_none_or(|keys| keys == "addresses" && own.get("unit").is_none())
-            && (!names.is_empty() || (self.is_sure)(rows))
+        user.0.iter().all(agrees) && (!sample.names.is_empty() || (self.is_sure)(&sample.rows))
     }
 
-    /// Its flags, wherever the user's do not say otherwise.
+    /// Its flags, wherever the user's do not say otherwise. Only one who named it can set its key.
     pub fn under(&self, user: &Flags) -> Flags {
         let pairs = self.flags.split(' ').filter_map(|pair| pair.split_once('='));
         let own = pairs.map(|(name, value)| (name.to_owned(), value.to_owned()));
-        Flags(own.chain(user.0.clone()).collect())
+        let holds = |(flag, _): &(String, _)| flag != "column" || user.get("format").is_some();
+        Flags(own.chain(user.0.clone().into_iter().filter(holds)).collect())
+    }
+
+    /// Gives a table its names, unless it has them.
+    pub fn name_columns(&self, sample: &mut Sample) {
+        if sample.names.is_empty() || !(sample.is_json() || self.fits(sample)) {
+            sample.names = self.columns.split(',').map(String::from).collect();
+            sample.width = sample.width.max(sample.names.len());
+        }
     }
 }

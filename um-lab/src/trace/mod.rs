@@ -4,7 +4,7 @@
 //! its memory follows the distinct pages and never the length. No line is passed over uncounted.
 
 mod binary;
-mod columns;
+mod column;
 mod decode;
 mod flags;
 mod header;
@@ -13,6 +13,8 @@ mod launches;
 mod layouts;
 mod lines;
 mod numbers;
+mod omitted;
+mod reading;
 mod requests;
 mod rows;
 mod source;

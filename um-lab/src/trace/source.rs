@@ -7,13 +7,11 @@ use std::path::Path;
 
 use um_core::{Error, ErrorKind, Result};
 
-use super::columns::Spelling;
-use super::flags::{Flags, Format, TABLE_FLAGS, simplify};
-use super::layouts::LAYOUTS;
+use super::flags::{Flags, Format, TABLE_FLAGS};
 use super::lines::{Bytes, Lines, MAX_LINE_BYTES};
 use super::requests::{Collector, Contents, Sink};
 use super::table::Table;
-use super::{binary, decode, klog};
+use super::{binary, decode, klog, layouts};
 
 /// A trace to replay, not yet read. Its format and compression are detected from its content.
 #[must_use]
@@ -94,48 +92,18 @@ impl Trace {
                 return Ok(Reader::identified("a list", flags.addresses() == Some(true), read));
             }
         };
-        let layout = flags.get("format").map(simplify);
-        let layout =
-            LAYOUTS.iter().map(|layout| layout.name).find(|name| Some(*name) == layout.as_deref());
-        let format = flags.get("format").filter(|_| layout.is_none()).map(str::parse).transpose();
-        let format = format.map_err(|error| {
-            let mut names: Vec<_> = LAYOUTS.iter().map(|layout| layout.name).collect();
-            names.dedup();
-            Error::invalid(format!("{error}, {}", names.join(", ")))
-        })?;
-        let (format, head, bytes) = decode::open(bytes, format)?;
+        let named = layouts::format(&flags)?;
+        let (format, head, bytes) = decode::open(bytes, named)?;
         if matches!(format, Format::Text | Format::Csv | Format::JsonLines) {
-            let table = Table::new(bytes, &head, format, flags, layout)?;
-            let (columns, page_bytes) = (&table.columns, table.flags.bytes("page-size"));
-            let how = format!("{} with {}", table.name, columns.flags);
-            let keys = match (columns.spelling, columns.addresses) {
-                _ if columns.lists => "lists of keys",
-                (Spelling::Text, _) => "text keys",
-                (Spelling::Hex, addresses) => {
-                    if addresses {
-                        "hex addresses"
-                    } else {
-                        "hex page ids"
-                    }
-                }
-                (Spelling::Decimal, addresses) => {
-                    if addresses {
-                        "addresses"
-                    } else {
-                        "page ids"
-                    }
-                }
-            };
-            let (how, addresses) = (format!("{how} ({keys})"), columns.addresses);
-            return Ok(Identified::Requests(Reader {
-                addresses,
-                page_bytes,
-                how,
-                body: Box::new(|out| table.read(out)),
-            }));
-        } else if let Some(layout) = layout {
+            let table = Table::new(bytes, &head, format, flags)?;
+            let how = format!("{} with {}", table.name, table.reading.said);
+            let (addresses, page_bytes) =
+                (table.reading.unit.is_some(), table.flags.bytes("page-size"));
+            let body: Body = Box::new(|out| table.read(out));
+            return Ok(Identified::Requests(Reader { addresses, page_bytes, how, body }));
+        } else if named.is_none() && flags.get("format").is_some() {
             return Err(Error::invalid(format!(
-                "it is {}, not a table; leave out --format {layout}",
+                "it is {}, not a table; leave out --format",
                 format.name()
             )));
         }

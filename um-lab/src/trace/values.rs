@@ -1,77 +1,24 @@
-//! What a column's name says that it holds, and how values are spelled.
+//! How numbers, times and operations are spelled.
 
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
+use rustc_hash::FxHashMap;
 
-use super::flags::simplify;
 use super::requests::Op;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Id,
-    /// A key of any spelling.
-    Key,
-    /// A place in sectors or blocks, whose size only the user knows.
-    Block,
-    Address,
-    Size,
-    /// Perhaps the size of the request, or perhaps of something else.
-    OtherSize,
-    /// A number of pages, blocks or repeats.
-    Count,
-    Op,
-    /// What the pages may belong to: a device, a file, a process or a layer.
-    Owner,
-    Unknown,
-}
-
-/// Patterns for simplified names. The first that matches holds.
-const ROLES: [(Role, &str); 9] = [
-    (Role::Id, "page(id|number|num|no|index)?|id|obj(ect)?id|vpn"),
-    (Role::Key, "(cache)?key|ur[li]|hashids"),
-    (
-        Role::Block,
-        "(start(ing)?|first)?(s?lba|lbn|sector|block|blk)(id|no|num|number)?|(start|first)(page)?|(logicalblock|sector)address",
-    ),
-    (Role::Address, ".*addr|.*address.*|va|(byte|io|file)?offset|ptr|pointer"),
-    (Role::Size, "(access|request|req|io|transfer)?size|n?bytes|length|len|size(in)?bytes"),
-    (
-        Role::Count,
-        "(op|block|blk|page|sector)?(count|cnt)|repeats?|nlb|nr(sector|sect)|.*(blocks|blks|sectors|pages)|(size|length|len).*[km]i?b",
-    ),
-    (Role::OtherSize, ".*(size|bytes|length|len)"),
-    (
-        Role::Op,
-        "op(eration|code|type)?|rw(bs)?|readwrite|(access|io|req|request)?type|access|kind|mode|(is)?write|cmd|command|method",
-    ),
-    (
-        Role::Owner,
-        "(dev|device|disk|drive|vol|volume|lun|asu|host|file|path|inode|ino|layer|table|tensor|buffer|object|obj|pid|asid|process|tenant|namespace|ns|major|minor)(id|idx|index|no|num|number|name)?",
-    ),
-];
-
-pub(super) fn role(name: &str) -> Role {
-    static PATTERNS: LazyLock<[(Role, Regex); 9]> = LazyLock::new(|| {
-        ROLES.map(|(role, names)| (role, Regex::new(&format!("^({names})$")).expect("tested")))
-    });
-    let name = simplify(name);
-    PATTERNS.iter().find(|(_, names)| names.is_match(&name)).map_or(Role::Unknown, |row| row.0)
-}
-
-/// What a word for an operation means. `rwbs` is blktrace's, with its marks for readahead and so on.
+/// What a word for an operation means. Among them are memcached's, CacheLib's and blktrace's.
 pub(super) fn op(word: &str) -> Option<Op> {
-    Some(match word.to_ascii_lowercase().as_str() {
-        "r" | "read" | "rd" | "l" | "ld" | "load" | "get" | "gets" | "get_lease" | "head"
-        | "ra" | "rm" => Op::Read,
-        "w" | "write" | "wr" | "s" | "st" | "store" | "put" | "set" | "rw" | "m" | "modify"
-        | "ws" | "wm" => Op::Write,
-        "set_lease" | "add" | "replace" | "cas" | "append" | "prepend" | "incr" | "decr"
-        | "post" | "update" | "insert" => Op::Write,
-        "delete" | "del" | "remove" | "trim" | "discard" | "free" => Op::Delete,
-        "skip" => Op::Skip,
-        _ => return None,
-    })
+    const READS: &str = "r read rd l ld load get gets get_lease head ra rm fetch ifetch";
+    const WRITES: &str = "w write wr s st store put set rw m modify ws wm set_lease add replace cas \
+                          append prepend incr decr post update insert atomic";
+    const DELETES: &str = "delete del remove trim discard free";
+    static OPS: LazyLock<FxHashMap<&str, Op>> = LazyLock::new(|| {
+        let all =
+            [(READS, Op::Read), (WRITES, Op::Write), (DELETES, Op::Delete), ("skip", Op::Skip)];
+        all.iter().flat_map(|(words, op)| words.split(' ').map(|word| (word, *op))).collect()
+    });
+    OPS.get(&*word.to_ascii_lowercase()).copied()
 }
 
 /// A whole number: decimal, hex after `0x`, or as programs print one that they hold as a float.
