@@ -1,6 +1,7 @@
 """Offloading from safetensors files."""
 
 import json
+import os
 
 import pytest
 from conftest import ON_GPU, PAGE, manager_of
@@ -115,3 +116,57 @@ def test_damaged_files_are_refused(folder, damage, words):
     damage(folder / "part0.safetensors")
     with pytest.raises(um.InvalidInputError, match=words):
         from_files(folder)
+
+
+def test_a_state_dict_can_be_saved_over_its_source(tmp_path):
+    save(layers().state_dict(), path := tmp_path / "model.safetensors")
+    torch.save(from_files(path).state_dict(), path)
+    with path.open("rb") as file:
+        torch.testing.assert_close(torch.load(file), layers().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("room", [1 << 50, 0])
+def test_many_unaligned_tensors_need_few_descriptors(tmp_path, monkeypatch, room):
+    # With no room in memory, the copies go to temporary files.
+    monkeypatch.setattr(um._core, "host_room", lambda: room)
+    state = {str(number): torch.full((2080 + PAGE // 16,), float(number)) for number in range(200)}
+    save(state, tmp_path / "model.safetensors")
+    model, before = nn.ParameterList(each.to("meta") for each in state.values()), open_files()
+    copies = um.torch.offload(model, manager=manager_of(16), files=tmp_path).state_dict()
+    assert open_files() - before < 40
+    torch.testing.assert_close(dict(copies), state, rtol=0, atol=0)
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd"))
+
+
+@pytest.mark.parametrize(
+    ("stored", "built", "kept"),
+    [
+        (torch.float32, torch.bfloat16, torch.bfloat16),
+        (torch.int8, torch.float32, torch.int8),
+        *((dtype,) * 3 for dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)),
+        (torch.float8_e8m0fnu, torch.float32, torch.float8_e8m0fnu),
+    ],
+)
+def test_floats_take_the_models_type_and_the_rest_keep_the_files(tmp_path, stored, built, kept):
+    values = (torch.rand(20, PAGE) + 1).to(stored)
+    pytest.importorskip("safetensors.torch").save_file({"0": values}, tmp_path / "a.safetensors")
+    model = nn.ParameterList([torch.empty(values.shape, dtype=built, device="meta")])
+    um.torch.offload(model, manager=manager_of(16), files=tmp_path)
+    assert model[0].dtype == kept
+    assert torch.equal(model[0][19].float().cpu(), values[19].to(kept).float())
+
+
+def test_tied_names_with_different_tensors_are_refused(tmp_path):
+    state = layers().state_dict()
+    save(state | {"11.weight": -state["11.weight"]}, tmp_path / "model.safetensors")
+    with pytest.raises(um.InvalidInputError, match=r"0\.weight and 11\.weight are tied"):
+        from_files(tmp_path)
+
+
+def test_a_whole_file_comes_before_an_older_index(folder):
+    state = {name: tensor + 1 for name, tensor in layers().state_dict().items()}
+    save(state, folder / "model.safetensors")
+    assert torch.equal(from_files(folder)[3].weight.cpu(), state["3.weight"])
