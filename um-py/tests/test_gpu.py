@@ -44,6 +44,20 @@ def test_a_slow_torch_kernel_ends_before_its_pages_move(manager, wrap, same_stre
     assert (array.numpy() == 2).all()
 
 
+@pytest.mark.parametrize("wrap", [torch.from_dlpack, lambda x: torch.as_tensor(x, device="cuda")])
+def test_a_lease_ends_after_a_stream_that_its_tensor_has_recorded(manager, wrap):
+    array, side = manager.array(np.ones(PAGE, np.float32)), torch.cuda.Stream()
+    with array.lease("write") as lease:
+        part = wrap(lease)[1:]
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            dawdle()
+            part.add_(1)
+        part.record_stream(side)
+        del part
+    assert (array.numpy()[1:] == 2).all()
+
+
 @pytest.mark.parametrize("wrap", ["from_dlpack", "asarray"])
 def test_a_consumer_waits_for_the_work_on_the_leases_stream(manager, cupy, wrap):
     array, first = manager.zeros(PAGE), torch.cuda.Stream()
@@ -93,10 +107,39 @@ def test_the_cupy_allocator_spills_to_the_host(cupy):
     assert manager.stats().in_place_maps > 0
 
 
+@pytest.mark.parametrize("framework", ["torch", "cupy"])
+def test_freed_blocks_are_given_back_before_the_host_is_used(framework):
+    library = pytest.importorskip(framework)
+    settings = {"device": "cuda"} if framework == "torch" else {}
+    with getattr(um, framework).allocator(manager=manager_of(64)) as manager:
+        for pages in range(20, 40, 2):
+            ones = library.ones(pages * PAGE // 4, dtype=library.float32, **settings)
+            assert float(ones[-1]) == 1
+            del ones
+    assert manager.stats().in_place_maps == manager.stats().host_bytes == 0
+
+
+def test_the_torch_allocator_empties_its_cache_from_any_thread_and_on_leaving():
+    with um.torch.allocator(manager=manager_of(64)) as manager:
+        assert torch.cuda.memory._snapshot()["allocator_settings"]["release_lock_on_cudamalloc"]
+        torch.ones(30 * PAGE, dtype=torch.uint8, device="cuda")
+        torch.cuda.empty_cache()
+        assert manager.stats().resident_bytes <= 2 * PAGE
+        weight = torch.ones(1, device="cuda", requires_grad=True)
+        total = weight.expand(7 * PAGE).sum()
+        torch.ones(40 * PAGE, dtype=torch.uint8, device="cuda")
+        weight.register_hook(lambda grad: grad + torch.ones(11 * PAGE, device="cuda")[0])
+        total.backward()
+        assert weight.grad.item() == 7 * PAGE + 1 and manager.stats().in_place_maps == 0
+        del weight, total
+    assert manager.stats().resident_bytes <= 2 * PAGE
+
+
 def test_past_the_host_limit_the_allocators_raise(cupy):
     manager = manager_of(16, host_limit=4 * PAGE)
-    with um.cupy.allocator(manager=manager), pytest.raises(um.OutOfMemoryError):
+    with um.cupy.allocator(manager=manager), pytest.raises(um.OutOfMemoryError) as raised:
         cupy.empty(64 * PAGE, "u1")
+    assert isinstance(raised.value, cupy.cuda.memory.OutOfMemoryError)
     with um.torch.allocator(manager=manager), pytest.raises(torch.OutOfMemoryError):
         torch.empty(64 * PAGE, device="cuda")
 

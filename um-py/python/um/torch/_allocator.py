@@ -1,8 +1,8 @@
 """An allocator for unchanged PyTorch programs.
 
-PyTorch caches a pool's freed blocks, and gives them back only once the pool has no user. `allocator`
-therefore gives up its claims on the pool while it goes on allocating from it, and keeps it in being
-with one small tensor. `empty_cache` then covers the pool, and is called before the host is used.
+PyTorch caches a pool's freed blocks, and gives them back only once the pool has no user. So
+`allocator` gives up its claims on the pool while it goes on allocating from it, and keeps it in
+being with one small tensor. `empty_cache` then covers the pool, and runs before the host is used.
 """
 
 import ctypes
