@@ -236,7 +236,8 @@ def experts(options: argparse.Namespace) -> bool:
         moved = run.counts["bytes_to_device"]
         say(
             f"  {statistics.mean(run.ms):.1f} ms a token, plain {plain_ms:.1f}; "
-            f"{moved / 1e9:.3f} GB in, over the chosen {chosen / 1e9:.3f}: {against(moved / chosen, 1.2)}"
+            f"{moved / 1e9:.3f} GB in, over the chosen experts' {chosen / 1e9:.3f}: "
+            f"{against(moved / chosen, 1.2)}"
         )
         return right
 

@@ -20,7 +20,7 @@ CausalLM = transformers.AutoModelForCausalLM
 
 
 def config_of(family, **settings):
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 4}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 2}
     return getattr(transformers, f"{family}Config")(
         **sizes, num_attention_heads=4, num_key_value_heads=2, vocab_size=500, **settings
     )
@@ -225,8 +225,8 @@ def test_converted_weights_leave_the_loaders_hands_one_at_a_time(llama):
             most.append(sum(storage() is not None for storage in seen))
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(count):
-        um.torch.from_pretrained(llama, budget=128 * WIDTH**2, dtype=torch.float64)
-    assert len(most) > 12 and max(most) <= 2
+        um.torch.from_pretrained(llama, budget=96 * WIDTH**2, dtype=torch.float64)
+    assert len(most) > 6 and max(most) <= 2
     assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
 
 
@@ -257,7 +257,7 @@ def test_a_damaged_shard_is_named(llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"num_hidden_layers": 5}, r"layers\.4\..* is not in"), ({"vocab_size": 7}, "has the shape")],
+    [({"num_hidden_layers": 3}, r"layers\.2\..* is not in"), ({"vocab_size": 7}, "has the shape")],
 )
 def test_files_of_another_model_are_refused_and_change_nothing(llama, change, words):
     config = config_of("Llama")

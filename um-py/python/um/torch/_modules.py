@@ -4,6 +4,7 @@ Everything here is attached to the modules, and so to their deep copies. It acts
 that are offloaded, which a copy's are not.
 """
 
+import functools
 import itertools
 import warnings
 import weakref
@@ -24,11 +25,11 @@ Recast = Callable[[nn.Module, Conversion], bool]
 
 def attach(module: nn.Module, recast: Recast) -> Callable[[], None]:
     """Guards a module that has offloaded weights in or below it. The result undoes that."""
-    hooks = [
-        module.register_state_dict_post_hook(_copy_state),
-        module.register_load_state_dict_pre_hook(_check_writable),
-    ]
-    overrides: dict[str, object] = {"_apply": _GuardedApply(module, recast)}
+    hook = module.register_load_state_dict_pre_hook(_check_writable)
+    overrides: dict[str, object] = {
+        "_apply": _Method(functools.partial(_apply, recast), module),
+        "_save_to_state_dict": _Method(_save_copies, module),
+    }
     if isinstance(module, nn.RNNBase):
         # It would move the weights into one allocation of PyTorch's. cuDNN copies them instead.
         overrides["flatten_parameters"] = _do_nothing
@@ -37,8 +38,7 @@ def attach(module: nn.Module, recast: Recast) -> Callable[[], None]:
     names, weak = list(overrides), weakref.ref(module)
 
     def detach() -> None:
-        for hook in hooks:
-            hook.remove()
+        hook.remove()
         if (module := weak()) is not None:
             for name in names:
                 del vars(module)[name]
@@ -50,35 +50,40 @@ def _do_nothing() -> None:
     pass
 
 
-class _GuardedApply:
-    """`Module._apply`, which `to` and `half` use, looking at every weight before it changes any."""
+class _Method:
+    """A function bound to one module. It is weak, so that a dropped model is freed at once."""
 
-    def __init__(self, module: nn.Module, recast: Recast | None = None) -> None:
-        self._module, self._recast = weakref.ref(module), recast
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self._function, self._module = function, weakref.ref(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _GuardedApply, (self._module(),)
+        return _Method, (self._function, self._module())
 
-    def __call__(self, convert: Conversion, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
-        offloaded = set()
-        changes: dict[str | None, str] = {}
-        for weight in declared(module):
-            if any(map(locate, inner_tensors(weight.get()))):
-                offloaded.add(id(weight.get()))
-                changes.setdefault(_change(weight.get(), convert), weight.names[0])
-        changes.pop(None, None)
-        if not changes:
-            return type(module)._apply(
-                module,
-                lambda each: each if id(each) in offloaded else convert(each),
-                *args,
-                **kwargs,
-            )
-        if list(changes) == ["cast"] and self._recast and self._recast(module, convert):
-            return module
-        change, name = next(iter(changes.items()))
-        raise UnsupportedError(f"the offloaded weight {name} cannot be {change}; {RESTORE_FIRST}")
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._module(), *args, **kwargs)
+
+
+def _is_offloaded(tensor: Tensor | None) -> bool:
+    return any(map(locate, inner_tensors(tensor)))
+
+
+def _apply(
+    recast: Recast, module: nn.Module, convert: Conversion, *args: Any, **kwargs: Any
+) -> Any:
+    """What `to` and `half` use. It looks at every weight before it changes any."""
+    offloaded = {
+        id(weight.get()): weight for weight in declared(module) if _is_offloaded(weight.get())
+    }
+    changes = {_change(weight.get(), convert): weight.names[0] for weight in offloaded.values()}
+    changes.pop(None, None)
+    if not changes:
+        return type(module)._apply(
+            module, lambda each: each if id(each) in offloaded else convert(each), *args, **kwargs
+        )
+    if list(changes) == ["cast"] and recast(module, convert):
+        return module
+    change, name = changes.popitem()
+    raise UnsupportedError(f"the offloaded weight {name} cannot be {change}; {RESTORE_FIRST}")
 
 
 def _change(weight: Tensor, convert: Conversion) -> str | None:
@@ -108,25 +113,35 @@ def _check_writable(
                 raise ReadOnlyError(f"{prefix}{weight.names[0]} {READ_ONLY}")
 
 
-def _copy_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+def _save_copies(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Gives `state_dict()` ordinary CPU tensors, which any saver can take. Tied ones stay tied."""
-    own = module._parameters | module._buffers
-    # With keep_vars=True an entry is the weight itself, as was asked.
-    kept = {id(each) for weight in own.values() for each in (weight, *inner_tensors(weight))}
+    save = type(module)._save_to_state_dict
+    # A layer that takes its quantized weight apart expects ordinary tensors inside.
+    takes_apart = save is not nn.Module._save_to_state_dict
+    made: list[Tensor] = []
 
     def copy(tensor: Tensor) -> Tensor:
         if (place := locate(tensor)) is None:
             return tensor.cpu()
         block, geometry = place
         storage = block.last_copy() if block.last_copy else None
-        tensors = (each for each in state.values() if type(each) is Tensor)
+        tensors = (each for each in itertools.chain(made, state.values()) if type(each) is Tensor)
         if storage is None or not any(each.untyped_storage() is storage for each in tensors):
             storage = block.copy()
             block.last_copy = weakref.ref(storage)
-        return geometry.over(storage)
+        made.append(geometry.over(storage))
+        return made[-1]
 
-    for key in list(itertools.takewhile(lambda key: key.startswith(prefix), reversed(state))):
-        entry = state[key]
-        mine = key.removeprefix(prefix).partition(".")[0] in own and id(entry) not in kept
-        if mine and (locate(entry) or is_wrapper(entry)):
-            state[key] = rebuilt(entry, copy)
+    def saved(name: str, tensor: Tensor | None) -> Tensor | None:
+        wanted = not keep_vars or (takes_apart and is_wrapper(tensor))
+        if wanted and _is_offloaded(tensor) and name not in module._non_persistent_buffers_set:
+            return rebuilt(tensor, copy)
+        return tensor
+
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update(vars(module))
+    for table in ("_parameters", "_buffers"):
+        vars(stand_in)[table] = {
+            name: saved(name, each) for name, each in vars(module)[table].items()
+        }
+    save(stand_in, state, prefix, keep_vars)
