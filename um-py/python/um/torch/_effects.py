@@ -15,6 +15,8 @@ _LOOKUPS = frozenset(
     [aten.embedding, aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only]
 )
 _GROUPED_PRODUCTS = frozenset(["aten::_grouped_mm", "transformers::grouped_mm_fallback"])
+# A product reads a matrix about once for this many rows of its input.
+_INPUTS_IN_TILE = 128
 
 
 def is_collective(func: Any) -> bool:
@@ -72,9 +74,10 @@ def table_position(func: Any, args: tuple[Any, ...]) -> int | None:
 
 
 def rows_read(func: Any, args: tuple[Any, ...], count: int) -> NDArray[np.int64]:
-    """Which of that argument's `count` rows. It waits for the work that computes their numbers."""
+    """Which of that argument's `count` rows, once for each read. It waits for their numbers."""
     if func._schema.name in _GROUPED_PRODUCTS:
-        return np.flatnonzero(np.diff(_numbers(args[2]), prepend=0)[:count])
+        inputs = np.diff(_numbers(args[2]), prepend=0)[:count].clip(0)
+        return np.repeat(np.arange(len(inputs)), -(-inputs // _INPUTS_IN_TILE))
     least = 0
     if func is aten.index.Tensor:
         rows, least = _numbers(args[1][0]), -count
@@ -82,7 +85,7 @@ def rows_read(func: Any, args: tuple[Any, ...], count: int) -> NDArray[np.int64]
         rows = _numbers(args[2 if func is aten.index_select.default else 1])
     if (wrong := rows[(rows < least) | (rows >= count)]).size:
         raise IndexError(f"index {wrong[0]} is out of range for a weight of {count} rows")
-    return np.unique(rows % count)
+    return rows % count
 
 
 def _numbers(indices: Tensor) -> NDArray[np.int64]:
