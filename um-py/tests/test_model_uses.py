@@ -235,7 +235,10 @@ def test_record_stream_is_not_a_write(tmp_path):
 
 def test_compiling_a_paged_model_gives_its_results():
     model = um.torch.offload(layers(), manager=manager_of(PAGING))
-    assert same(torch.compile(model, backend="aot_eager"), layers(DEVICE))
+    graphs = []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert same(compiled, layers(DEVICE)) and same(compiled, layers(DEVICE))
+    assert not any("set_" in code or "meta" in code for code in graphs)
 
 
 RANK = """
@@ -267,7 +270,7 @@ def test_collectives_write_paged_weights(tmp_path):
     command = [sys.executable, "-c", RANK]
     ranks = [subprocess.Popen([*command, rank, tmp_path], env=environment) for rank in "01"]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

@@ -45,16 +45,28 @@ def written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterato
             yield [given.get("running_mean"), given.get("running_var")]
 
 
-def wait_for(func: Any, result: Any, outputs: list[Tensor]) -> None:
-    """Orders what follows after a collective that writes `outputs`."""
+def can_finish(func: Any) -> bool:
+    """Whether `finish` can wait for a collective, and leave its caller all that it may ask for."""
+    batching = torch.distributed.distributed_c10d._world.pg_coalesce_state
+    return not batching and func._schema.name != "c10d::recv_any_source_"
+
+
+def finish(func: Any, result: Any, outputs: list[Tensor]) -> Any:
+    """Orders what follows after a collective that writes `outputs`, and gives its result."""
     if func.namespace != "c10d":
         for output in outputs:
             torch.ops._c10d_functional.wait_tensor(output)
-        return
+        return result
     boxed = result[-1] if isinstance(result, tuple) else result
     # There is no work if the collective was queued on the current stream.
     if isinstance(boxed, torch.ScriptObject) and (work := torch.distributed.Work.unbox(boxed)):
         work.wait()
+    if func._schema.name != "c10d::recv_":
+        return result
+    # With Gloo, a second wait would be for another message.
+    done = torch.futures.Future()
+    done.set_result(None)
+    return torch._C._distributed_c10d._create_work_from_future(done).boxed()
 
 
 def table_position(func: Any, args: tuple[Any, ...]) -> int | None:

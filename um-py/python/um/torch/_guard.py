@@ -9,7 +9,7 @@ few that models spend their time in, and it hands the rest to `_call`.
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from .._errors import ReadOnlyError, UnsupportedError
 from . import _effects
 from ._block import Block, Geometry, same_bits, storage_at
 from ._site import Access, Site
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 
@@ -61,6 +63,18 @@ _NO_ADDRESS = (
 )
 
 
+def _uncompiled(function: Function) -> Function:
+    """Hides a function and its callees from `torch.compile`, which knows nothing of leases.
+
+    Unlike `torch.compiler.disable`, it costs nothing in a call, and does not import the compiler.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@_uncompiled
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """`__torch_function__`, for the calls that its short cut leaves."""
     kwargs = kwargs or {}
@@ -120,6 +134,7 @@ class PagedTensor(Tensor):
                 return plain.requires_grad_(self.requires_grad)[...]
 
     @functools.cached_property
+    @_uncompiled
     def _operand(self) -> _core.Operand | None:
         """What the short cut needs. On a device, paging never changes an address."""
         if not isinstance(site := self._block.place, Site):
@@ -151,6 +166,7 @@ class PagedTensor(Tensor):
     )
 
     @classmethod
+    @_uncompiled
     def __torch_dispatch__(
         cls,
         func: Any,
@@ -281,8 +297,11 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _communicate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs a collective on copies, which it may keep. What it writes is in place on return."""
     targets = list(_written(func, args, kwargs))
-    if targets and torch.distributed.distributed_c10d._world.pg_coalesce_state:
-        raise UnsupportedError("a batch of collectives cannot write a paged weight; use a clone")
+    if targets and not _effects.can_finish(func):
+        raise UnsupportedError(
+            "a paged weight cannot be received in a batch, or from a rank that is not named; "
+            "receive into a clone, and copy that"
+        )
     copies: dict[int, Tensor] = {}
 
     def copy(tensor: PagedTensor) -> Tensor:
@@ -291,7 +310,7 @@ def _communicate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     args, kwargs = _mapped((args, kwargs), PagedTensor, copy)
     result = func(*args, **kwargs)
     if targets:
-        _effects.wait_for(func, result, [copies[id(target)] for target in targets])
+        result = _effects.finish(func, result, [copies[id(target)] for target in targets])
     for target in targets:
         # The root of a broadcast writes nothing, so its weights may be in files.
         if not (target._block.buffer.read_only and same_bits(target, copies[id(target)])):

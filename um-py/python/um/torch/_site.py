@@ -59,7 +59,7 @@ class Site:
     def lease_rows(
         self, part: _core.Buffer, rows: NDArray[np.int64], row_bytes: int
     ) -> _core.Lease:
-        return self.lease(part, "read")
+        return part.lease_rows("read", rows.tobytes(), row_bytes, self.index, self.stream(), True)
 
 
 class HostSite:
