@@ -84,6 +84,20 @@ with_wheel() {
 
 stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short; }
 
+# The tests of um.torch and the allocators alone, in processes that run side by side.
+stage_models() {
+  local file failed=0 jobs=()
+  with_wheel true || return
+  for file in gpu offload files transformers model_uses chosen_rows; do
+    OMP_NUM_THREADS=2 with_wheel timeout 120 python3 -m pytest -q -p no:cacheprovider --tb=short \
+      "um-py/tests/test_$file.py" >"$scratch/$file.pytest" 2>&1 &
+    jobs+=($!)
+  done
+  for file in "${jobs[@]}"; do wait "$file" || failed=1; done
+  tail -n 150 "$scratch"/*.pytest
+  return $failed
+}
+
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 

@@ -35,6 +35,13 @@ fn order(first: &Stream, then: &Stream) -> um::Result<()> {
 }
 
 impl Held {
+    /// Makes it end after the work of another stream, which is never destroyed.
+    pub fn outlast(&self, handle: u64) -> um::Result<()> {
+        let other = self.home.stream(self.stream.device().0, handle, true)?;
+        self.joined.lock().push(other);
+        Ok(())
+    }
+
     fn end(&mut self) -> um::Result<()> {
         let Some(open) = self.open.take() else { return Ok(()) };
         let fenced = match *self.used_anywhere.get_mut() {
@@ -129,6 +136,11 @@ impl Lease {
             }
             Ok(())
         })
+    }
+
+    /// Lets `record_stream` find the lease from a tensor whose storage starts at `address`.
+    fn note_export(&self, address: usize) -> PyResult<()> {
+        self.held().map(|held| crate::exports::note(address, &held))
     }
 
     /// Makes the lease wait for the whole device when it ends.

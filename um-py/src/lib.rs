@@ -5,6 +5,7 @@
 
 mod buffer;
 mod dlpack;
+mod exports;
 mod lease;
 mod manager;
 mod replay;
@@ -113,7 +114,9 @@ mod _core {
     #[pymodule_export]
     use super::{
         buffer::{Buffer, View},
-        command, dataset, format_size, host_room,
+        command, dataset,
+        exports::record_stream,
+        format_size, host_room,
         lease::Lease,
         manager::Manager,
         parse_size, policies, prefetchers,

@@ -1,5 +1,6 @@
 """Leases, and their export to other libraries."""
 
+import sys
 from typing import Any
 
 from . import _core, _streams
@@ -93,6 +94,9 @@ class Lease:
         return self._device[0] != 1
 
     def _share(self, handle: int) -> None:
+        if "torch" in sys.modules:
+            _streams.follow_record_stream()
+            self._lease.note_export(self.ptr)
         if handle == self._stream:
             return
         owner = _streams.current(self._device[1]).get(handle)

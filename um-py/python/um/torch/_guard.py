@@ -152,9 +152,12 @@ class PagedTensor(Tensor):
         site, geometry, nbytes = self._block.site, self._geometry, self._part.nbytes
         if nbytes > _WHOLE_TABLE_PAGES * site.manager.page_size and (operand := self._operand):
             count, row_bytes = geometry.shape[0], geometry.strides[0] * geometry.dtype.itemsize
-            if count * row_bytes == nbytes:
+            # If it is some columns of a table, the table's rows start before its own.
+            start = min(geometry.extent()[0], self._block.buffer.nbytes - count * row_bytes)
+            if start >= 0 and nbytes <= count * row_bytes:
+                table = self._block.buffer.part(start, start + count * row_bytes)
                 rows = _effects.rows_read(func, args, count)
-                return site.lease_rows(self._part, rows, row_bytes), operand.plain
+                return site.lease_rows(table, rows, row_bytes), operand.plain
         return self._open()
 
     # The tracer and dispatch modes may keep the tensors that they see.
