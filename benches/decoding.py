@@ -210,7 +210,7 @@ def dense(options: argparse.Namespace) -> bool:
             decoder.model.save_pretrained(folder, max_shard_size=decoder.nbytes // 3)
             return timed(80, "auto", partial(um.torch.from_pretrained, folder, None))
 
-    cases = {
+    cases: dict[str, Callable[[], bool]] = {
         "operation": partial(operation, options),
         "fits": partial(timed, 105, "auto"),
         "files80": from_files,
@@ -241,5 +241,8 @@ def experts(options: argparse.Namespace) -> bool:
         )
         return right
 
-    cases = {"experts": timed, "accelerate-experts": partial(decoder.accelerated, 50)}
+    cases: dict[str, Callable[[], bool]] = {
+        "experts": timed,
+        "accelerate-experts": partial(decoder.accelerated, 50),
+    }
     return all([attempt(name, cases[name]) for name in options.cases])
