@@ -12,8 +12,10 @@ import statistics
 import subprocess
 from typing import Any
 
-# A workload's flags, and how many of its passes warm up.
-WORKLOADS = {"stencil": (["--iters", "8"], 3), "bfs": (["--searches", "4"], 1)}
+# The flag that counts a workload's passes, how many um gets, and how many of those warm up.
+WORKLOADS = {"bfs": ("--searches", 3, 1), "stencil": ("--iters", 6, 3)}
+# A baseline needs one pass to warm up, and a stencil in place takes seconds for each.
+BASELINE = 2, 1
 
 
 def um(program: str, *arguments: str) -> Any:
@@ -30,28 +32,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time bfs and stencil beside their baselines.")
     parser.add_argument("um")
     parser.add_argument("--backend", default="cuda")
-    parser.add_argument("--budget-mib", type=int, default=3072)
+    parser.add_argument("--budget-mib", type=int, default=2048)
     parser.add_argument("--only", choices=WORKLOADS)
     args = parser.parse_args()
     budget = args.budget_mib << 20
-    link = um(args.um, "doctor")["link"]
-    print("link:", link)
     for name in [args.only] if args.only else WORKLOADS:
-        flags, warm_up = WORKLOADS[name]
-        run = ["run", name, *flags, "--backend", args.backend, "--size", str(2 * budget)]
+        flag, *paged = WORKLOADS[name]
+        run = ["run", name, "--backend", args.backend, "--size", str(2 * budget)]
         seconds = {}
         for way, settings in {
             "um": ["--budget", str(budget)],
-            "all resident": ["--budget", str(3 * budget)],
             "all in place": ["--budget", str(budget), "--access", "in-place"],
+            "all resident": ["--budget", str(3 * budget)],
         }.items():
-            report = um(args.um, *run, *settings)
+            count, warm_up = paged if way == "um" else BASELINE
+            report = um(args.um, *run, flag, str(count), *settings)
             passes = report["pass_seconds"]
             seconds[way] = statistics.median(passes[warm_up:])
             listed = ", ".join(f"{1e3 * one:.1f}" for one in passes)
-            print(f"{name}, {way}: {1e3 * seconds[way]:.1f} ms a pass ({listed}) {report['stats']}")
+            print(f"{name}, {way}: {1e3 * seconds[way]:.1f} ms a pass ({listed})", flush=True)
         print(f"{name}: {seconds['all in place'] / seconds['um']:.2f} times as fast as in place")
-        if name == "stencil" and link:
+        if name == "stencil" and (link := um(args.um, "doctor")["link"]):
             floor = max(seconds["all resident"], link_seconds(link, report["data_bytes"] - budget))
             print(f"{name}: {seconds['um'] / floor:.2f} times its floor of {1e3 * floor:.1f} ms")
 
