@@ -7,17 +7,17 @@ python examples/python/offload.py
 import tempfile
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import um
 
 NAME = "distilbert/distilgpt2"
-tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME)
+tokenizer = AutoTokenizer.from_pretrained(NAME)
 
 with tempfile.TemporaryDirectory() as folder:
     trace = Path(folder, "run.umtrace")
     manager = um.Manager("160MiB", record=trace)
-    um.torch.offload(model, manager=manager)
+    model = um.torch.from_pretrained(NAME, manager=manager)
 
     prompt = tokenizer("Memory is", return_tensors="pt").to(model.device)
     print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))

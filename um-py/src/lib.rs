@@ -3,6 +3,7 @@
 //! Every call that can wait releases the interpreter's lock, and no thread of a manager takes it.
 //! `python/um/_core.pyi` lists what is here.
 
+mod allocator;
 mod buffer;
 mod dlpack;
 mod exports;
@@ -113,6 +114,7 @@ fn command(arguments: Vec<std::ffi::OsString>) -> u8 {
 mod _core {
     #[pymodule_export]
     use super::{
+        allocator::torch_hook,
         buffer::{Buffer, View},
         command, dataset,
         exports::record_stream,

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
-from .. import _hooks
+from .. import _core, _hooks
 from .._manager import Manager
 from .._numbers import Size
 from ._site import current_ordinal
@@ -23,7 +23,7 @@ _um_alloc = _Alloc(_hooks.address("um_torch_alloc"))
 _blocks: dict[int, list[tuple[Manager, torch.cuda.MemPool]]] = {}
 
 
-def _allocate(size: int, ordinal: int, stream: int | None) -> int | None:
+def _allocate(size: int, ordinal: int) -> int | None:
     manager, pool = _blocks[ordinal][-1]
 
     def cached() -> tuple[int, int]:
@@ -35,19 +35,16 @@ def _allocate(size: int, ordinal: int, stream: int | None) -> int | None:
         manager,
         ordinal,
         size,
-        allocate=lambda: _um_alloc(size, ordinal, stream),
+        allocate=lambda: _um_alloc(size, ordinal, None),
         cached=cached,
         give_back=torch.cuda.empty_cache,
     )
 
 
-_reclaiming_alloc = _Alloc(_allocate)
-
-
 @functools.cache
 def _pluggable(reclaiming: bool) -> object:
     # Cached for good: PyTorch calls it to free a tensor's memory after the tensor's pool has gone.
-    alloc = ctypes.cast(_reclaiming_alloc if reclaiming else _um_alloc, ctypes.c_void_p).value
+    alloc = _core.torch_hook(_allocate) if reclaiming else _hooks.address("um_torch_alloc")
     return torch._C._cuda_customAllocator(alloc, _hooks.address("um_torch_free"))
 
 
