@@ -126,6 +126,7 @@ fn tables_are_read_however_they_are_laid_out() {
         ("sep=;\n\"time\"; \"id\"\n", "\"0,{n}\"; \"{}\"\n"),
         ("note\tpage\n", "\t{}\n"),
         ("time   page\n", " {n}   {}\n"),
+        ("note page time\n", "\"\"  {} {n}\n"),
         ("# time page\n", "{n} {}\n"),
         ("time,page\nms,-\n", "{n},{}\n"),
         ("time,page\n", "#N/A,{}\n"),

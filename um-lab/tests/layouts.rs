@@ -107,6 +107,7 @@ fn a_layout_that_could_be_another_is_only_suggested() {
     assert_refused(tencent, "", &["ambiguous", "--format tencent"]);
     assert_refused(tencent, "--column 2", &["line 1: column 3", "--format tencent"]);
     assert_read(tencent, "--format tencent", (3, 3), "--unit 512");
+    assert_read("op,address,size\nr,4000,8\nr,10,8\n", "", (2, 1), "read as csv");
     assert_refused("40 3 0 7\n42 2 0 1\n", "", &["ambiguous", "--format arc"]);
     assert_refused("1,8192,4096,R,0.5\n1,4096,4096,R,0.6\n", "", &["ambiguous", "--format spc"]);
 }
@@ -152,6 +153,10 @@ fn a_counter_or_a_size_is_never_taken_for_the_key() {
     assert_refused("id,item\n1,/a\n1,/b\n2,/a\n", "", &["--column id or --column item"]);
     let named = "{\"id\": \"r-7\", \"blocks\": [3]}\n{\"id\": \"r-2\", \"blocks\": [3]}\n";
     assert_refused(named, "", &["--column id or --column blocks"]);
+    assert_read("hit,9\nmiss,4\nhit,7\n", "", (3, 3), "--column 2");
+    assert_refused("sda,9\nsdb,4\nsda,7\n", "", &["--column 1 or --column 2"]);
+    assert_refused("1,pear\n2,fig\n3,pear\n", "", &["--column 1 or --column 2"]);
+    assert_read("day,url\n1 Mar 2024,/a\n2 Mar 2024,/a\n", "", (2, 1), "--column url");
     assert_read(",0\n0,7\n1,7\n", "--column 2", (2, 1), "1 of title or header");
     let ragged = "1 x 9\n2 y 9 0 8\n3 x 9\n4 x 9\n";
     assert_refused(ragged, "--column 2", &["line 2:", "--header 0"]);

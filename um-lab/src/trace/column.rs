@@ -1,11 +1,12 @@
 //! One column of a table's first rows: what its name and its values say that it holds.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
 use super::flags::simplify;
-use super::values::{self, is_bare_hex, is_numeric, is_time, most, number};
+use super::values::{self, is_bare_hex, is_numeric, is_time, is_words, most, number};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -89,6 +90,14 @@ impl Column<'_> {
     /// Whether it holds numbers that never fall, as a counter or a time does.
     pub fn is_sorted(&self) -> bool {
         self.most(is_numeric) && self.numbers().is_sorted()
+    }
+
+    /// Whether it holds words such as `hit` or a kernel's name, fewer than `other` has values.
+    pub fn annotates(&self, other: &Self) -> bool {
+        let distinct = |column: &Self| BTreeSet::from_iter(&column.values).len();
+        let is_disk = |text: &str| text.len() == 3 && text.starts_with("sd");
+        self.values.iter().all(|text| is_words(text) && !is_disk(text))
+            && distinct(self) < distinct(other)
     }
 
     pub fn holds_lists(&self) -> bool {

@@ -9,7 +9,7 @@ use super::decode::Head;
 use super::flags::{Flags, simplify};
 use super::lines::{Lines, MAX_LINE_BYTES, at_line, empty, excerpt, trim};
 use super::rows::{Row, Rows};
-use super::values::{is_bare_hex, is_numeric, is_time, most};
+use super::values::{self, is_bare_hex, is_numeric, is_time, most};
 
 /// In order of certainty. The last is also that of a table with one column.
 const SEPARATORS: [&[u8]; 5] = [b"\t", b";", b",", b"|", b" \t"];
@@ -41,7 +41,7 @@ fn is_units(row: &Row) -> bool {
         && row.values().all(|text| bracketed(text) || UNITS.contains(&&*text.to_lowercase()))
 }
 
-/// The first separator that cuts most rows into numbers or, where there are few, into anything.
+/// The first separator that gives a known header, or cuts most rows into numbers or, where there are few, into anything.
 fn separators(cut: impl Fn(&[u8]) -> Vec<Row>) -> &'static [u8] {
     let samples = SEPARATORS.map(|separators| (separators, cut(separators)));
     let score = |(separators, rows): &(&[u8], Vec<Row>), test: fn(&Row) -> bool| {
@@ -55,7 +55,14 @@ fn separators(cut: impl Fn(&[u8]) -> Vec<Row>) -> &'static [u8] {
     let best = |test| samples.iter().map(|sample| score(sample, test)).max().unwrap_or(0);
     let numeric = samples.iter().any(|(_, rows)| most(rows[rows.len() / 2..].iter(), has_number));
     let test: fn(&Row) -> bool = if numeric { has_number } else { |_| true };
-    let found = samples.iter().find(|sample| score(sample, test) * 2 > best(test));
+    let is_headed = |(separators, rows): &&(&[u8], Vec<Row>)| {
+        let header = rows.first().filter(|row| separators.len() == 1 && row.fields.len() > 1);
+        let is_even = |header: &Row| rows.iter().all(|row| row.fields.len() == header.fields.len());
+        header.is_some_and(|row| is_even(row) && is_known(row.values(), &Flags::default()))
+    };
+    let found = samples.iter().find(is_headed);
+    let found =
+        found.or_else(|| samples.iter().find(|sample| score(sample, test) * 2 > best(test)));
     found.map_or(SEPARATORS[4], |(separators, _)| separators)
 }
 
@@ -171,9 +178,7 @@ fn find_header<'a>(
         let first = top.iter().position(|row| !is_prose(row)).unwrap_or(0);
         return Ok((rows[..first].last().filter(|row| fits(row)), first));
     }
-    let is_words = |row: &Row| {
-        row.values().flat_map(str::chars).all(|c| c.is_alphabetic() || "_ ".contains(c))
-    };
+    let is_words = |row: &Row| row.values().all(values::is_words);
     if is_words(&rows[0]) && (rows.len() == 1 || most(rows.iter().skip(1), |row| !is_words(row))) {
         let (line, text) = (rows[0].line, excerpt(&rows[0].text));
         return Err(at_line(

@@ -136,7 +136,8 @@ impl Layout {
     fn fits(&self, Sample { names, rows, .. }: &Sample) -> bool {
         if !names.is_empty() {
             let has = |column| names.iter().any(|name| simplify(name) == simplify(column));
-            return self.columns.split(',').all(has);
+            // Three names could be anyone's.
+            return self.columns.split(',').count() > 3 && self.columns.split(',').all(has);
         }
         let pattern = Regex::new(&format!("^{}$", self.row.replace('#', r"\d+"))).expect("tested");
         most(rows.iter(), |row| pattern.is_match(&Vec::from_iter(row.values()).join(",")))

@@ -103,8 +103,9 @@ impl Omitted {
 /// Sizes are mostly multiples of 8 and counts are small; either tends to follow its key.
 fn looks_like_lengths(column: &Column<'_>, key: &Column<'_>, addresses: bool) -> bool {
     let in_eights = |column: &Column<'_>| most(column.numbers(), |value| value % 8 == 0);
-    let under =
-        |limit| column.values.iter().all(|text| number(text).is_some_and(|n| 0 < n && n <= limit));
+    let under = |limit| {
+        column.values.iter().all(|text| text.parse().is_ok_and(|n: u64| 0 < n && n <= limit))
+    };
     let follows = column.at == key.at + 1;
     match addresses {
         true => under(64) || under(1 << 26) && (follows || in_eights(column)),

@@ -6,7 +6,7 @@ use super::header::Sample;
 use super::lines::excerpt;
 use super::omitted::Omitted;
 use super::requests::Op;
-use super::values::{self, most};
+use super::values::{self, is_numeric, most};
 
 /// A problem, without its line.
 type Result<T> = std::result::Result<T, String>;
@@ -196,9 +196,17 @@ fn guess_key<'a>(
         those(&|one| one.role == Role::Key),
     ];
     let named = named.into_iter().find(|found| !found.is_empty()).unwrap_or_default();
-    let possible = those(&|one| one.could_be_key());
+    let mut possible = those(&|one| one.could_be_key());
+    // Beside a counter, words are the keys.
+    if let [only] = those(&|one| one.could_be_key() && one.most(is_numeric))[..]
+        && !only.is_sorted()
+    {
+        possible.retain(|one| !one.annotates(only));
+    }
     let rivals = those(&|one| match one.role {
-        Role::Block | Role::Unknown => one.could_be_key() && !one.is_sorted(),
+        Role::Block | Role::Unknown => {
+            one.could_be_key() && !one.is_sorted() && !named.iter().any(|id| one.annotates(id))
+        }
         role => role == Role::Key || one.holds_lists(),
     });
     // An `id` may name the row itself.

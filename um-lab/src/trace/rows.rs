@@ -111,12 +111,13 @@ impl Rows {
                 let mut start = 0;
                 for field in row.text.as_bytes()[..end].split(|byte| self.separators.contains(byte))
                 {
-                    row.fields.push(start..start + field.len());
+                    row.fields.extend(
+                        (!spaced || !field.is_empty()).then_some(start..start + field.len()),
+                    );
                     start += field.len() + 1;
                 }
             }
         }
-        row.fields.retain(|field| !(spaced && field.is_empty()));
         while row.fields.len().checked_sub(1).is_some_and(|last| row.get(last).is_empty()) {
             row.fields.pop();
         }
@@ -136,13 +137,14 @@ impl Rows {
                 "a quote opens here and is not closed; close it, or pass --separator none",
             )
         };
-        // People write `a, "b"`, where CSV has `a,"b"`.
-        let mut text = row
-            .text
-            .replace(|c: char| c.is_ascii() && self.separators.contains(&(c as u8)), &separator);
-        text = text
-            .trim_start_matches(' ')
-            .replace(&format!("{separator} \""), &format!("{separator}\""));
+        // People write `a, "b"` and `a  "b"`, where CSV has `a,"b"` and `a "b"`.
+        let mut text = match separator.as_str() {
+            " " => Vec::from_iter(row.text.split_whitespace()).join(" "),
+            _ => row
+                .text
+                .trim_start_matches(' ')
+                .replace(&format!("{separator} \""), &format!("{separator}\"")),
+        };
         let (mut length, mut count) = (0, 0);
         loop {
             text.push('\n');

@@ -56,11 +56,16 @@ pub(super) fn is_numeric(text: &str) -> bool {
             || text.chars().all(|c| c.is_numeric() || is_sign(c)))
 }
 
+pub(super) fn is_words(text: &str) -> bool {
+    text.chars().all(|c| c.is_alphabetic() || "_ ".contains(c))
+}
+
 /// Whether it is a date, a time of day or seconds with a fraction, and so no key.
 pub(super) fn is_time(text: &str) -> bool {
     static TIME: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r"^\[?(-?\d*[.,]\d+([eE]-?\+?\d+)?\]?:?$|\d{1,4}[-/.]\d\d?[-/.]\d{2,4}($|[ T])|\d\d?:\d\d)";
-        Regex::new(pattern).expect("tested")
+        let seconds = r"-?\d*[.,]\d+([eE][-+]?\d+)?\]?:?$";
+        let date = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}($|[ T])|(\d\d? )?[A-Z][a-z]+ (\d\d?, )?\d{4}";
+        Regex::new(&format!(r"^\[?({seconds}|{date}|\d\d?:\d\d)")).expect("tested")
     });
     number(text).is_none() && TIME.is_match(text)
 }
