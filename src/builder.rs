@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use um_core::{Choice, Config, host};
+use um_core::{Choice, Config, SpillFile, host};
 use um_sim::SimOptions;
 
 use crate::policy::Policy;
@@ -12,7 +12,8 @@ use crate::{Backend, Device, Error, ErrorKind, Manager, Result, parse_size, reco
 
 /// The settings of a [`Manager`]. Every one has a default.
 ///
-/// Four that are left unset are taken from the environment: `UM_BACKEND`, `UM_BUDGET`, `UM_RECORD`
+/// Some that are left unset are taken from the environment: `UM_BACKEND`, `UM_BUDGET`,
+/// `UM_SPILL_DIR`, `UM_RECORD`
 /// (a path; a process's later managers add `.2`, `.3` and so on) and `UM_SYNCHRONOUS=1`.
 ///
 /// ```
@@ -28,6 +29,7 @@ pub struct Builder {
     ordinals: Option<Vec<usize>>,
     host_limit: Option<u64>,
     pinned_limit: Option<u64>,
+    spill_dir: Option<PathBuf>,
     synchronous: Option<bool>,
     record: Option<PathBuf>,
     sim: SimOptions,
@@ -115,17 +117,24 @@ impl Builder {
         self
     }
 
-    /// The most host memory for pages, past which calls fail with
-    /// [`ErrorKind::OutOfHostMemory`]. By default, nine tenths of what RAM and cgroups leave.
+    /// The most host memory to hold: pages, all that is pinned, and views of files. Past it pages
+    /// [spill](Self::spill_dir), or calls fail with [`ErrorKind::OutOfHostMemory`]. By default, nine
+    /// tenths of what RAM and cgroups leave.
     pub fn host_limit(self, bytes: u64) -> Self {
         Self { host_limit: Some(bytes), ..self }
     }
 
     /// The most host memory to pin for files and adopted memory. A file within it is copied straight
-    /// from the page cache, and a larger one through a small ring. By default, half of the default
-    /// host limit.
+    /// from the page cache, and a larger one through a small ring. By default, half of the host
+    /// limit.
     pub fn pinned_limit(self, bytes: u64) -> Self {
         Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// A folder on a disk, for the pages that the host limit has no room for. The file there is
+    /// private and has no name, so it goes with the process. `cuda-managed` cannot spill.
+    pub fn spill_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill_dir: Some(folder.into()), ..self }
     }
 
     /// Makes every operation wait for the device, so that a failure shows where it is caused.
@@ -178,7 +187,12 @@ impl Builder {
             room -= budget.saturating_mul(ordinals.len() as u64).min(room / 2);
         }
         config.host_limit = self.host_limit.unwrap_or(room / 10 * 9);
-        config.pinned_limit = self.pinned_limit.unwrap_or(room / 20 * 9);
+        config.pinned_limit = self.pinned_limit.unwrap_or(config.host_limit.min(room / 10 * 9) / 2);
+        // A variable that is set for every program must not stop those that cannot spill.
+        let inherited = std::env::var_os("UM_SPILL_DIR").filter(|folder| !folder.is_empty());
+        let inherited = inherited.filter(|_| !backend.capabilities().coherent).map(PathBuf::from);
+        config.spill =
+            self.spill_dir.or(inherited).map(|folder| SpillFile::create(&folder)).transpose()?;
 
         config.ordinals = ordinals;
 

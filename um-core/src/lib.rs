@@ -7,6 +7,7 @@ pub mod backend;
 mod buffer;
 pub mod cache;
 pub mod density;
+mod disk;
 pub mod engine;
 mod error;
 pub mod host;
@@ -26,6 +27,7 @@ pub use buffer::{
     Chunks, ChunksMut, Lease, LeaseMut, ManagedBuffer, ManagedSlice, Pitched, Request, RequestMut,
     Requests, SharedBuffer, SubSlice, SubSliceMut, View, ViewMut,
 };
+pub use disk::SpillFile;
 pub use error::{Error, ErrorKind, Result};
 pub use manager::{Choice, Config, Manager};
 pub use place::{Access, Advice, Device, Location, Residence};

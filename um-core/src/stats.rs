@@ -30,11 +30,16 @@ pub struct Stats {
     pub bytes_to_host: u64,
     /// Bytes copied straight from one device to another.
     pub bytes_between_devices: u64,
+    /// Bytes written to the spill file and to writable files. Not kept for each buffer.
+    pub bytes_to_disk: u64,
+    /// Bytes read back from them. Not kept for each buffer.
+    pub bytes_from_disk: u64,
     /// The size of the pages that have a frame now, over all devices.
     pub resident_bytes: u64,
     /// The most device memory held at once, spare frames included. Not kept for each buffer.
     pub peak_resident_bytes: u64,
-    /// Host pages held now, spare ones included. Not kept for each buffer, or in replay.
+    /// Host pages held now, spare ones included, and views of files. Not kept for each buffer, or
+    /// in replay.
     pub host_bytes: u64,
     /// Host memory pinned now for files and adopted memory. Not kept for each buffer, or in replay.
     pub pinned_bytes: u64,

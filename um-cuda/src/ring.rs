@@ -36,17 +36,20 @@ pub(crate) struct Pinned {
 impl Pinned {
     /// Allocates `wanted` bytes, or half of what the limit leaves if that is less.
     pub fn up_to(wanted: u64, context: &Arc<Context>, quota: &Arc<Quota>) -> Result<Self> {
-        let bytes =
-            wanted.min((quota.limit() - quota.used()) / 2) / LEAST_SLOT_BYTES * LEAST_SLOT_BYTES;
-        if bytes == 0 || !quota.take(bytes) {
+        let most = wanted.min((quota.limit() - quota.used()) / 2);
+        // The host limit may leave less.
+        let sizes = std::iter::successors(Some(most), |bytes| Some(bytes / 2));
+        let sizes = sizes.map(|bytes| bytes / LEAST_SLOT_BYTES * LEAST_SLOT_BYTES);
+        let Some(bytes) = sizes.take_while(|bytes| *bytes > 0).find(|bytes| quota.take(*bytes))
+        else {
             return Err(Error::new(
                 ErrorKind::OutOfHostMemory,
                 format!(
-                    "the pinned limit of {} leaves no room to stage copies; raise it",
+                    "the pinned limit of {} or the host limit leaves no room to stage copies; raise it",
                     format_size(quota.limit())
                 ),
             ));
-        }
+        };
         let mut address = null_mut();
         // SAFETY: the pointer is to a local.
         let allocate = |_current| unsafe {

@@ -45,7 +45,7 @@ impl Machine {
                 let unified = self.region(span)?.unified(span);
                 self.access.lock().revoke(unified)?;
             }
-            Step::Discard { .. } => {}
+            Step::Discard { .. } | Step::Disk(_) => {}
             Step::DestroyFrame(frame) => self.frames(frame).destroy(frame)?,
             Step::ReleaseHost(span) => self.decommit(span)?,
         }

@@ -43,7 +43,7 @@ fn workload(rig: &Rig, builder: Builder) -> Outcome<Stats> {
     Ok(stats)
 }
 
-fn replay(path: &std::path::Path) -> Outcome<Stats> {
+pub fn replay(path: &std::path::Path) -> Outcome<Stats> {
     let reader = Reader::new(std::io::BufReader::new(std::fs::File::open(path)?))?;
     let header = reader.header().clone();
     let mut engine = Engine::new(header.settings, || {
@@ -51,7 +51,8 @@ fn replay(path: &std::path::Path) -> Outcome<Stats> {
     })?;
     for record in reader {
         let record = record?;
-        engine.apply(&record.input, &mut record.supply())?;
+        let applied = engine.apply(&record.input, &mut record.supply());
+        applied.or_else(|error| if engine.is_blocked() { Ok(0) } else { Err(error) })?;
     }
     Ok(engine.stats())
 }

@@ -5,6 +5,7 @@ mod buffers;
 mod counts;
 mod devices;
 mod homes;
+mod host;
 mod injection;
 mod interop;
 mod leases;
@@ -12,6 +13,8 @@ mod limits;
 mod ordering;
 mod phases;
 mod rows;
+mod spill;
+mod writable;
 
 use crate::harness::Case;
 
@@ -22,6 +25,7 @@ pub fn all() -> Vec<Case> {
         counts::CASES,
         devices::CASES,
         homes::CASES,
+        host::CASES,
         injection::CASES,
         interop::CASES,
         leases::CASES,
@@ -29,6 +33,8 @@ pub fn all() -> Vec<Case> {
         ordering::CASES,
         phases::CASES,
         rows::CASES,
+        spill::CASES,
+        writable::CASES,
         crate::torture::CASES,
     ]
     .concat()

@@ -1,5 +1,6 @@
 //! What the cases are written with: targets, a rig for each test, kernels and comparisons.
 
+mod disk;
 mod hostile;
 mod kernels;
 mod rig;
@@ -9,6 +10,7 @@ use std::panic::Location;
 
 use um::{Device, ErrorKind, ManagedSlice, Residence};
 
+pub use self::disk::{Behaviour, Disk};
 pub use self::hostile::{Hostile, Random};
 pub use self::kernels::{Kernel, checksum};
 pub use self::rig::{Rig, watchdog};

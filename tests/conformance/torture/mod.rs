@@ -34,6 +34,8 @@ struct Round<'a> {
     page: usize,
     /// Whether the pinned limit is low enough for leases to reach it.
     little_pinned: bool,
+    /// Where the spill file and writable files are, if the host has a low limit.
+    disk: Option<Disk>,
     ended: AtomicBool,
 }
 
@@ -51,7 +53,7 @@ fn random_use_loses_no_byte(rig: &Rig) -> Outcome {
     let rounds = match (operations, seconds) {
         (Some(operations), _) => operations.div_ceil(ROUND_OPERATIONS),
         (None, Some(_)) => u64::MAX,
-        (None, None) => 1 + u64::from(rig.has(needs::EXACT | needs::PEERS)),
+        (None, None) => 1 + u64::from(rig.has(needs::EXACT)),
     };
     let (first, start) = (variable("UM_TORTURE_SEED").unwrap_or(1), Instant::now());
     let (name, mut done, mut evictions) = (rig.target.name, 0, 0);
@@ -106,6 +108,13 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
         .depth(random.below(6))
         .seed(seed)
         .synchronous(random.one_in(20));
+    let disk = (rig.has(needs::EXACT) && seed.is_multiple_of(2)).then(Disk::new);
+    let builder = match &disk {
+        Some(disk) => {
+            builder.spill_dir(disk.path()).host_limit((24 + random.below(40)) as u64 * page_bytes)
+        }
+        None => builder,
+    };
     let round = Round {
         rig,
         manager: advisers(builder, random).build()?,
@@ -113,6 +122,7 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
         budgets: Mutex::new(vec![budget; devices]),
         page: page_bytes as usize / size_of::<u64>(),
         little_pinned,
+        disk,
         ended: AtomicBool::new(false),
     };
     // With one thread, a failure repeats exactly.
@@ -148,6 +158,7 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
 
 impl Round<'_> {
     fn check_budgets(&self) {
+        assert!(self.manager.stats().host_bytes <= self.manager.host_limit());
         let budgets = self.budgets.lock();
         assert!(self.manager.stats().resident_bytes <= budgets.iter().sum());
         for (device, budget) in budgets.iter().enumerate() {

@@ -2,18 +2,21 @@
 //!
 //! Claims go by item, so threads do meet on one page, and readers on one item.
 
+use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use um::{Device, SharedBuffer};
 
-use crate::harness::{Random, assert_holds};
+use crate::harness::{Random, assert_same};
 
 pub struct Shadowed {
     pub buffer: SharedBuffer<u64>,
     /// The device, if it is always mapped.
     pub only_on: Option<Device>,
+    /// Its file, if it has a writable one.
+    pub file: Option<File>,
     items: Mutex<Vec<u64>>,
     /// Each range, and whether it is written.
     claims: Mutex<Vec<(Range<usize>, bool)>>,
@@ -26,8 +29,13 @@ pub struct Claim {
 }
 
 impl Shadowed {
-    pub fn new(buffer: SharedBuffer<u64>, items: Vec<u64>, only_on: Option<Device>) -> Arc<Self> {
-        Arc::new(Self { buffer, only_on, items: Mutex::new(items), claims: Mutex::default() })
+    pub fn new(
+        buffer: SharedBuffer<u64>,
+        items: Vec<u64>,
+        only_on: Option<Device>,
+        file: Option<File>,
+    ) -> Arc<Self> {
+        Arc::new(Self { buffer, only_on, file, items: Mutex::new(items), claims: Mutex::default() })
     }
 
     pub fn claim(self: Arc<Self>, range: Range<usize>, write: bool) -> Option<Claim> {
@@ -86,7 +94,7 @@ impl Pool {
 
     pub fn check_and_free(&self) {
         for held in self.0.iter().filter_map(|slot| slot.lock().take()) {
-            assert_holds(&held.buffer, &held.items.lock());
+            assert_same(&held.buffer.slice(..).unwrap().to_vec().unwrap(), &held.items.lock());
         }
     }
 }

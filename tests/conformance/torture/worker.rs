@@ -1,8 +1,10 @@
 //! One thread of the torture test, and the operations that it chooses from.
 
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tempfile::NamedTempFile;
 use um::{Advice, Device, ErrorKind, Location, SharedBuffer, Stream};
 
 use super::shadow::{Claim, Shadowed};
@@ -11,6 +13,8 @@ use crate::harness::*;
 
 /// Kernels' checksums are read this many at a time: a wait after each would hide missing fences.
 const SUMS: usize = 48;
+/// The bytes before the items of a writable file.
+const HEADER: usize = 13;
 
 pub(super) struct Worker<'a> {
     round: &'a Round<'a>,
@@ -67,11 +71,13 @@ impl<'a> Worker<'a> {
                 Ok(claim.part().slice_mut(..)?.discard(..)?)
             }
             45..62 => {
-                let view = claim.of.buffer.read(claim.range.clone())?;
+                let view = self.unless_refused(claim.of.buffer.read(claim.range.clone()))?;
+                let Some(view) = view else { return Ok(()) };
                 self.meanwhile()?;
                 assert_same(&view, &claim.shadow());
                 Ok(())
             }
+            62..66 if claim.of.file.is_some() => self.check_file(&claim),
             62..86 => self.read_on_device(&claim),
             86..98 => self.hint(claim),
             _ => self.disturb(),
@@ -123,7 +129,7 @@ impl<'a> Worker<'a> {
     fn unless_refused<T>(&self, result: um::Result<T>) -> Outcome<Option<T>> {
         let is_due = |kind| match kind {
             ErrorKind::OutOfDeviceMemory => !self.round.rig.has(needs::IN_PLACE),
-            ErrorKind::OutOfHostMemory => self.round.little_pinned,
+            ErrorKind::OutOfHostMemory => self.round.little_pinned || self.round.disk.is_some(),
             _ => false,
         };
         match result {
@@ -144,6 +150,7 @@ impl<'a> Worker<'a> {
         let only_on = (kind == 0).then(|| Device(self.random.below(manager.device_count())));
         let len = if kind == 0 { len.min(3 * page) } else { len };
         let items = if kind < 4 { vec![0; len] } else { pattern(len, salt) };
+        let mut writable = None;
         let made = match kind {
             0..4 => only_on
                 .map_or_else(|| manager.alloc(len), |on| manager.alloc_always_mapped(len, on)),
@@ -152,28 +159,49 @@ impl<'a> Worker<'a> {
                 let offset = self.random.below(5000);
                 manager.map_file(rig.file(offset, &items)?.path(), offset as u64, len)
             }
+            6 | 7 if self.round.disk.is_some() => {
+                let file =
+                    self.round.disk.as_ref().map(Disk::path).map(NamedTempFile::new_in).unwrap()?;
+                file.as_file().write_all_at(bytemuck::cast_slice(&items), HEADER as u64)?;
+                let (file, path) = file.keep()?;
+                writable = Some(file);
+                manager.map_file_mut(path, HEADER as u64, len)
+            }
             _ => manager.alloc_from_slice(&items),
         };
         if let Some(buffer) = self.unless_refused(made)? {
-            self.round
-                .pool
-                .put(Shadowed::new(buffer.into_shared(), items, only_on), &mut self.random);
+            self.round.pool.put(
+                Shadowed::new(buffer.into_shared(), items, only_on, writable),
+                &mut self.random,
+            );
         }
         Ok(())
     }
 
     fn write_on_host(&mut self, claim: &Claim) -> Outcome {
-        let mut view = if self.random.one_in(3) {
+        let (part, overwrite) = (claim.part(), self.random.one_in(3));
+        let view = if overwrite { part.overwrite(..) } else { part.write(..) };
+        let Some(mut view) = self.unless_refused(view)? else { return Ok(()) };
+        if overwrite {
             claim.shadow().fill(0);
-            claim.part().overwrite(..)?
-        } else {
-            claim.part().write(..)?
-        };
+        }
         assert_same(&view, &claim.shadow());
         self.meanwhile()?;
         view.copy_from_slice(&pattern(claim.range.len(), self.random.next() >> 48));
         claim.shadow().copy_from_slice(&view);
         self.meanwhile()
+    }
+
+    fn check_file(&mut self, claim: &Claim) -> Outcome {
+        let (Some(file), Some(())) = (&claim.of.file, self.unless_refused(claim.part().flush())?)
+        else {
+            return Ok(());
+        };
+        let mut found = vec![0u64; claim.range.len()];
+        let offset = HEADER + size_of::<u64>() * claim.range.start;
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut found), offset as u64)?;
+        assert_same(&found, &claim.shadow());
+        Ok(())
     }
 
     fn perhaps_delay(&mut self, stream: &Stream) -> Outcome {
@@ -222,7 +250,15 @@ impl<'a> Worker<'a> {
     }
 
     fn check_sums(&mut self) {
-        let found = self.sums.read(..self.expected_sums.len()).unwrap();
+        // Other threads' views and leases may hold all of a low host limit, for now.
+        let found = loop {
+            match self.sums.read(..self.expected_sums.len()) {
+                Err(_) if self.round.disk.is_some() && !self.round.ended.load(Relaxed) => {
+                    std::thread::yield_now()
+                }
+                other => break other.unwrap(),
+            }
+        };
         assert_eq!(*found, self.expected_sums, "a kernel read wrong bytes");
         self.expected_sums.clear();
     }
@@ -283,7 +319,7 @@ impl<'a> Worker<'a> {
                 let (mut budgets, bytes) = (budgets.lock(), frames as u64 * manager.page_size());
                 match manager.set_budget(device, bytes) {
                     Err(error) if error.kind() == ErrorKind::OutOfDeviceMemory => {}
-                    other => other.map(|()| budgets[device.0] = bytes)?,
+                    other => _ = self.unless_refused(other.map(|()| budgets[device.0] = bytes))?,
                 }
             }
             _ => {}

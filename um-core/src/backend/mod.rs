@@ -21,8 +21,8 @@ use std::sync::{Arc, Weak};
 
 pub use file::FileRange;
 pub use gather::Gather;
-pub use quota::Quota;
-pub use step::{Backing, Frame, Locations, RegionId, Span, Step};
+pub use quota::{Lender, Quota};
+pub use step::{Backing, DiskStep, Frame, Locations, RegionId, Span, Step, Transfer};
 pub use stock::HostSlots;
 pub use stream::{Block, Fence, Queue, Signal, Stall, Stream};
 
@@ -65,7 +65,8 @@ pub struct Setup {
     /// The page size; a power of two.
     pub page_bytes: u64,
     /// The limit on memory pinned for files and adopted memory: registrations, rings and staged
-    /// frames. The manager charges the staged frames, and the back end the rest.
+    /// frames. The manager charges the staged frames, and the back end the rest, though never
+    /// from a call that comes under the manager's lock or runs a step.
     pub pinned: Arc<Quota>,
     /// Whether the user asked for every operation to be synchronous, for debugging.
     pub synchronous: bool,

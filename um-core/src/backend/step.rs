@@ -225,4 +225,27 @@ pub enum Step {
     DestroyFrame(Frame),
     /// The engine has done with a host page. The manager handles this step, and does not pass it on.
     ReleaseHost(Span),
+    /// Work for the disk. The manager handles this step too.
+    Disk(DiskStep),
+}
+
+/// Work on the spill file, or on a buffer's writable file. Later steps do not wait for it: the
+/// engine is told the outcome of a read or a write by an input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DiskStep {
+    /// Writes from a host page. In the spill file that replaces all that the page had there.
+    Write(Transfer),
+    /// Reads into a host page.
+    Read(Transfer),
+    /// Frees a page's room in the spill file.
+    Free(Span),
+}
+
+/// The bytes of one page that go to the disk or come from it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    /// The whole page.
+    pub page: Span,
+    /// The bytes, in order.
+    pub parts: Vec<Span>,
 }

@@ -18,6 +18,9 @@ pub trait HostSlots: Sync {
     /// or the end of its region. It calls no driver.
     fn attach(&self, slot: u32, page: Span);
 
+    /// Where the host can use the slot.
+    fn address(&self, slot: u32) -> Option<u64>;
+
     /// Makes a slot mappable, with the content that it has. Its users have ended.
     fn make_mappable(&self, slot: u32) -> Result<()>;
 

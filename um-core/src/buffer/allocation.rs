@@ -4,6 +4,7 @@
 //! guard leaks its buffer and keeps its range in conflict for good.
 
 use std::any::Any;
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -59,6 +60,14 @@ impl Drop for Allocation {
             let mut same = Self::new(&self.manager, self.region.clone(), self.span);
             same.adopted = self.adopted.take();
             return hand_off(move || drop(same));
+        }
+        if matches!(self.region.kind, RegionKind::WritableFile { .. })
+            && self.manager.shared().backend.check_process().is_ok()
+            && let Err(error) = self.manager.shared().flush(&self.region, self.span)
+        {
+            // Nobody else can be told, and the file is now not what the program wrote.
+            let _ =
+                writeln!(std::io::stderr(), "um: a dropped buffer's last writes are lost: {error}");
         }
         if let Err(error) = self.manager.shared().free(&self.region, self.span) {
             tracing::warn!(%error, "a buffer could not be freed, and is kept");

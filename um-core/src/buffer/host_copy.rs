@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::slice::ManagedSlice;
 use crate::backend::Home;
-use crate::{Device, Error, Residence, Result};
+use crate::{Device, Error, ErrorKind, Residence, Result};
 
 /// Long copies go in pieces of this size, so that a piece is still cached when it is copied.
 const PIECE_BYTES: usize = 4 << 20;
@@ -37,13 +37,23 @@ impl<T: Pod> ManagedSlice<T> {
         if let Home::File(file) = &self.allocation.region.home {
             return file.read(self.span.offset(), bytemuck::cast_slice_mut(out));
         }
-        self.read(..).map(|view| out.copy_from_slice(&view))
+        match self.read(..).map(|view| out.copy_from_slice(&view)) {
+            // One page at a time always has room.
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfHostMemory | ErrorKind::Io) => {
+                let bytes = ManagedSlice::<u8>::new(self.allocation.clone(), self.span);
+                let out = bytemuck::cast_slice_mut(out);
+                bytes.pages().try_for_each(|page| {
+                    bytes.read(page.clone()).map(|view| out[page].copy_from_slice(&view))
+                })
+            }
+            other => other,
+        }
     }
 
     /// Replaces the items with those of a slice of the same length.
     pub fn copy_from_slice(&mut self, items: &[T]) -> Result<()> {
         check_lengths(self.len(), items.len())?;
-        self.overwrite(..).map(|mut view| view.copy_from_slice(items))
+        self.replace(|range, out| out.copy_from_slice(&items[range]))
     }
 
     /// Sets every item to `value`. Filling with zeros frees the pages instead of writing them.
@@ -51,7 +61,27 @@ impl<T: Pod> ManagedSlice<T> {
         if bytemuck::bytes_of(&value).iter().all(|byte| *byte == 0) {
             return self.discard(..);
         }
-        self.overwrite(..).map(|mut view| view.fill(value))
+        self.replace(|_, out| out.fill(value))
+    }
+
+    /// The items that start in each page.
+    fn pages(&self) -> impl Iterator<Item = Range<usize>> + use<T> {
+        let start = self.span.start;
+        let index = move |at: u64| ((at - start) as usize).div_ceil(size_of::<T>());
+        self.span
+            .split(self.manager().page_size())
+            .map(move |page| index(page.start)..index(page.end))
+    }
+
+    /// Sets every item through one view. With a disk below the host it goes a page at a time, so
+    /// that any size fits; a failure then leaves the earlier pages set.
+    fn replace(&mut self, mut set: impl FnMut(Range<usize>, &mut [T])) -> Result<()> {
+        if self.is_empty() || !self.manager().shared().has_disk_for(&self.allocation.region) {
+            let all = 0..self.len();
+            return self.overwrite(..).map(|mut view| set(all, &mut view));
+        }
+        self.pages()
+            .try_for_each(|page| self.overwrite(page.clone()).map(|mut view| set(page, &mut view)))
     }
 
     /// Copies `source` to the start of these items, which are zero. Untouched pages stay so.
@@ -61,7 +91,11 @@ impl<T: Pod> ManagedSlice<T> {
             let touched =
                 from.residency(Device(0))?.iter().any(|page| *page != Residence::Untouched);
             if touched {
-                from.copy_to_slice(&mut self.overwrite(piece)?)?;
+                let mut copied = Ok(());
+                self.slice_mut(piece)?.replace(|range, out| {
+                    copied = copied.clone().and_then(|()| from.slice(range)?.copy_to_slice(out));
+                })?;
+                copied?;
             }
         }
         Ok(())

@@ -11,6 +11,7 @@ use super::host_copy::pieces;
 use super::shared::SharedBuffer;
 use super::slice::ManagedSlice;
 use crate::backend::{FileRange, Home, Span};
+use crate::disk::WritableFile;
 use crate::engine::RegionKind;
 use crate::manager::ALIGNMENT;
 use crate::{Device, Error, ErrorKind, Manager, Result};
@@ -46,7 +47,7 @@ impl Manager {
     pub fn alloc_from_slice<T: Pod>(&self, items: &[T]) -> Result<ManagedBuffer<T>> {
         let mut buffer = self.alloc(items.len())?;
         for piece in pieces::<T>(0..items.len()) {
-            buffer.overwrite(piece.clone())?.copy_from_slice(&items[piece]);
+            buffer.slice_mut(piece.clone())?.copy_from_slice(&items[piece])?;
         }
         Ok(buffer)
     }
@@ -92,6 +93,46 @@ impl Manager {
             return self.alloc(0);
         }
         let region = self.shared().attach(bytes, RegionKind::File, Home::File(file))?;
+        Ok(ManagedBuffer::new(Allocation::new(self, region.clone(), region.span), bytes))
+    }
+
+    /// Makes a file of `header` and then `len` zeros, in place of any other at `path`, and a buffer
+    /// of those items whose home it is. The buffer may be larger than RAM.
+    ///
+    /// Pages go to the file when the host needs room, and the rest at
+    /// [`flush`](ManagedSlice::flush). Dropping the buffer flushes too, but cannot return an error.
+    /// A crash before that leaves any mix of old and new bytes. `cuda-managed` has no such buffers.
+    pub fn create_file<T: Pod>(
+        &self,
+        path: impl AsRef<Path>,
+        header: &[u8],
+        len: usize,
+    ) -> Result<ManagedBuffer<T>> {
+        let bytes = bytes_of::<T>(len)?;
+        self.in_file(bytes, true, || WritableFile::create(path.as_ref(), header, bytes))
+    }
+
+    /// Like [`create_file`](Self::create_file), for the `len` items at byte `offset` of a file that
+    /// exists. Its other bytes stay as they are. A file backs one writable buffer at a time.
+    pub fn map_file_mut<T: Pod>(
+        &self,
+        path: impl AsRef<Path>,
+        offset: u64,
+        len: usize,
+    ) -> Result<ManagedBuffer<T>> {
+        let bytes = bytes_of::<T>(len)?;
+        self.in_file(bytes, false, || WritableFile::open(path.as_ref(), offset, bytes))
+    }
+
+    fn in_file<T: Pod>(
+        &self,
+        bytes: u64,
+        blank: bool,
+        open: impl FnOnce() -> Result<WritableFile>,
+    ) -> Result<ManagedBuffer<T>> {
+        let Some(region) = self.shared().attach_writable(bytes, blank, open)? else {
+            return self.alloc(0);
+        };
         Ok(ManagedBuffer::new(Allocation::new(self, region.clone(), region.span), bytes))
     }
 
@@ -160,7 +201,7 @@ impl<T: Pod> ManagedBuffer<T> {
 
     /// Makes room for `more` items. Past the capacity it moves, through the host, to new addresses.
     pub fn reserve(&mut self, more: usize) -> Result<()> {
-        self.check_writable()?;
+        self.check_resizable()?;
         let needed = self.len().saturating_add(more);
         if needed > self.capacity() {
             *self = self.copied(needed.max(2 * self.capacity()))?;
@@ -185,9 +226,15 @@ impl<T: Pod> ManagedBuffer<T> {
         Ok(copy)
     }
 
-    fn check_writable(&self) -> Result<()> {
+    fn check_resizable(&self) -> Result<()> {
         if self.is_read_only() {
             return Err(Error::new(ErrorKind::ReadOnly, "a file-backed buffer cannot be resized"));
+        }
+        if matches!(self.0.allocation.region.kind, RegionKind::WritableFile { .. }) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "a writable file's buffer cannot be resized",
+            ));
         }
         Ok(())
     }
@@ -247,6 +294,7 @@ impl<T: Pod> ManagedBuffer<T> {
     /// Keeps the first `len` items, and frees the pages of the rest.
     pub fn truncate(&mut self, len: usize) -> Result<()> {
         if len < self.len() {
+            self.check_resizable()?;
             self.discard(len..)?;
             self.set_len(len);
         }

@@ -88,7 +88,7 @@ impl<T: Pod> ManagedSlice<T> {
         &self.allocation.manager
     }
 
-    /// Whether it is backed by a file, and so cannot be written.
+    /// Whether it is backed by a read-only file.
     pub fn is_read_only(&self) -> bool {
         self.allocation.region.kind == RegionKind::File
     }
@@ -111,7 +111,7 @@ impl<T: Pod> ManagedSlice<T> {
     }
 
     /// Views a range on the host, after waiting for the kernels that write it. The view of a
-    /// file-backed buffer is a copy of the range.
+    /// read-only file is a copy of the range, which counts against the host limit.
     pub fn read(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
         View::open(self.part(range, Access::Read)?.0)
     }
@@ -200,6 +200,12 @@ impl<T: Pod> ManagedSlice<T> {
         shared.command(span, &Input::Discard(span))
     }
 
+    /// Returns when its [writable file](Manager::create_file) has all that was written to these
+    /// items, by kernels too, and the disk has that. For any other buffer it does nothing.
+    pub fn flush(&self) -> Result<()> {
+        self.manager().shared().flush(&self.allocation.region, self.span)
+    }
+
     /// Sets advice on a range.
     pub fn advise(&self, range: impl RangeBounds<usize>, advice: Advice) -> Result<()> {
         self.manager().shared().advise(self.locate(range)?.0, advice, true)
@@ -245,7 +251,7 @@ impl<T: Pod> ManagedSlice<T> {
             ));
         };
         match region.kind {
-            RegionKind::Paged | RegionKind::SmallBuffers => {}
+            RegionKind::Paged | RegionKind::SmallBuffers | RegionKind::WritableFile { .. } => {}
             RegionKind::File if shared.abilities.faults => {}
             _ => return unsupported("only an ordinary buffer has a unified address".into()),
         }

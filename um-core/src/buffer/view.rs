@@ -12,6 +12,7 @@ use bytemuck::Pod;
 
 use super::allocation::Part;
 use crate::backend::Home;
+use crate::manager::Loan;
 use crate::{Access, Error, ErrorKind, Result};
 
 /// Host access to read a range. It derefs to `[T]`, and system calls can use it.
@@ -21,7 +22,7 @@ pub struct View<'a, T> {
     part: Part,
     ticket: Option<u64>,
     /// Owns the items when they are a copy of a file's.
-    _copy: Vec<T>,
+    _copy: (Vec<T>, Option<Loan>),
     _buffer: PhantomData<&'a [T]>,
 }
 
@@ -38,10 +39,17 @@ impl<T: Pod> View<'_, T> {
     pub(super) fn open(part: Part) -> Result<Self> {
         if let (Home::File(file), Access::Read) = (&part.allocation.region.home, part.access) {
             // Another program can change the file, so safe code gets a copy.
+            let loan = Loan::take(&part.allocation.manager, part.span.len())?;
             let mut copy = super::zeroed_vec(part.span.len() as usize / size_of::<T>())?;
             file.read(part.span.offset(), bytemuck::cast_slice_mut(&mut copy))?;
             let items = NonNull::slice_from_raw_parts(first(copy.as_mut_ptr() as u64)?, copy.len());
-            return Ok(Self { items, part, ticket: None, _copy: copy, _buffer: PhantomData });
+            return Ok(Self {
+                items,
+                part,
+                ticket: None,
+                _copy: (copy, loan),
+                _buffer: PhantomData,
+            });
         }
         let mut view = Self::at_home(part)?;
         let Part { allocation, span, access } = &view.part;
@@ -64,7 +72,7 @@ impl<T: Pod> View<'_, T> {
     fn at_home(part: Part) -> Result<Self> {
         let start = first(part.allocation.region.addresses.host + part.span.offset())?;
         let items = NonNull::slice_from_raw_parts(start, part.span.len() as usize / size_of::<T>());
-        Ok(Self { items, part, ticket: None, _copy: Vec::new(), _buffer: PhantomData })
+        Ok(Self { items, part, ticket: None, _copy: (Vec::new(), None), _buffer: PhantomData })
     }
 }
 
@@ -118,8 +126,8 @@ impl<T> Deref for ViewMut<'_, T> {
 
 impl<T> DerefMut for ViewMut<'_, T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for `View`, and a write ticket is the only user of its bytes. A file never
-        // gets one.
+        // SAFETY: as for `View`, and a write ticket is the only user of its bytes. A read-only
+        // file never gets one.
         unsafe { self.0.items.as_mut() }
     }
 }

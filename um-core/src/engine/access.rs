@@ -43,12 +43,18 @@ impl Engine {
         }
         check_disjoint(ranges)?;
 
-        let request = match at {
-            Location::Host => self.view(ranges, supply).map(|()| None)?,
+        self.host
+            .overwritten
+            .extend(ranges.iter().filter(|range| range.1 == Access::Overwrite).copied());
+        let off_disk = self.require_all_off_disk(ranges.iter().map(|(span, _)| *span), at, supply);
+        let request = off_disk.and_then(|()| match at {
+            Location::Host => self.view(ranges, supply).map(|()| None),
             Location::Device(device) => {
-                self.lease(device, ranges, asked, supply)?.map(|n| (device, n))
+                Ok(self.lease(ticket, device, ranges, asked, supply)?.map(|n| (device, n)))
             }
-        };
+        });
+        self.host.overwritten.clear();
+        let request = request?;
         for &(span, access) in ranges {
             self.users.update(span, |users| {
                 *users.count(at) += 1;
@@ -59,6 +65,7 @@ impl Engine {
         let ready_at = ranges.iter().map(|(span, _)| self.ready_at(*span)).max().unwrap_or(0);
         if let Some((device, pages)) = request {
             self.look_ahead(device, pages, supply);
+            self.read_ahead(device, pages, supply);
         }
         Ok(ready_at)
     }
@@ -79,6 +86,7 @@ impl Engine {
         }
         let mut ready_at = 0;
         for &(span, _) in &ranges {
+            self.rank_all_again(span);
             if matches!(self.check_span(span), Ok(RegionKind::AlwaysMapped(_))) {
                 self.touched(span).into_iter().for_each(|page| self.reclaim(page));
                 ready_at = ready_at.max(self.ready_at(span));
@@ -119,14 +127,27 @@ impl Engine {
 
     fn view(&mut self, ranges: &Ranges, supply: &mut dyn Supply) -> Result<()> {
         let page_bytes = self.settings.page_bytes;
-        for number in ranges.iter().flat_map(|(span, _)| self.numbers(*span)).collect::<Vec<_>>() {
-            let page = self.table.touch(number);
-            self.commit(page, supply)?;
+        for &(span, _) in ranges {
+            self.touched(span).into_iter().for_each(|page| self.keep_host_page(page));
         }
+        let mut streams = None;
+        for &(span, access) in ranges {
+            for number in self.numbers(span) {
+                let page = self.table.touch(number);
+                if access == Access::Read || self.holds_data(self.page_span(page)) {
+                    self.commit_to_read(page, supply)?;
+                } else {
+                    self.commit(page, supply)?;
+                }
+                streams = self.came_from_disk(page).then_some(span).or(streams);
+            }
+        }
+        self.check_room_to_write(Location::Host, ranges)?;
         for &(span, access) in ranges {
             for part in span.split(page_bytes) {
                 let page = self.table.touch(part.start >> self.page_shift);
                 self.conceal(page);
+                self.use_host_page(page);
                 self.note_host_use(page, part, access == Access::Write);
                 if access == Access::Overwrite {
                     self.content.clear(part);
@@ -152,6 +173,7 @@ impl Engine {
                 }
             }
         }
+        streams.into_iter().for_each(|span| self.read_on(span, supply));
         Ok(())
     }
 }

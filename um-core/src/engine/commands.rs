@@ -1,6 +1,7 @@
 //! The inputs that open nothing: regions, explicit moves, discarding, freeing and the budget.
 
 use super::content::Content;
+use super::place::Place;
 use super::placement::Need;
 use super::pool::{Slot, State};
 use super::{Engine, Region, RegionKind, Supply, frames_in};
@@ -19,8 +20,10 @@ impl Engine {
         }
         let span = id.span(0, bytes);
         self.regions.insert(id, Region { span, kind });
-        if !kind.has_host_pages() {
-            self.homes += 1;
+        self.homes += usize::from(!kind.is_arena());
+        if let RegionKind::WritableFile { blank } = kind {
+            self.begin_file(span, blank);
+        } else if !kind.has_host_pages() {
             self.content.set(span, Content::only_at(Location::Host));
         }
         Ok(0)
@@ -35,7 +38,10 @@ impl Engine {
         }
         let ready_at = self.free(span, span)?;
         self.regions.remove(&id);
-        self.homes -= usize::from(!kind.has_host_pages());
+        self.homes -= usize::from(!kind.is_arena());
+        if matches!(kind, RegionKind::WritableFile { .. }) {
+            self.end_file();
+        }
         Ok(ready_at)
     }
 
@@ -55,8 +61,10 @@ impl Engine {
                 self.content.clear(bytes);
                 self.devices().for_each(|device| self.unmap(page, device));
                 self.release_host_page(page);
+                self.forget_on_host(page);
                 self.forget(page);
             } else {
+                self.rank_again(page);
                 self.devices().for_each(|device| self.restate(page, device));
             }
             ready_at = ready_at.max(self.table[page].ready_at);
@@ -76,13 +84,6 @@ impl Engine {
             {
                 self.issue(page, Step::Discard { span });
             }
-        }
-    }
-
-    pub(super) fn release_host_page(&mut self, page: Page) {
-        if std::mem::take(&mut self.table[page].has_host_page) {
-            self.count_host_page(page);
-            self.issue(page, Step::ReleaseHost(self.page_span(page)));
         }
     }
 
@@ -110,8 +111,10 @@ impl Engine {
                 }
                 if self.devices().all(|device| self.slot(page, device).state != State::InPlace) {
                     self.release_host_page(page);
+                    self.drop_from_disk(page);
                 }
             }
+            self.rank_again(page);
             self.reclaim(page);
         }
         Ok(self.ready_at(span))
@@ -137,7 +140,10 @@ impl Engine {
             (_, Location::Device(device)) => {
                 self.bring(span, device, Need::Command, supply)?;
             }
-            (_, Location::Host) => self.save(span, supply)?,
+            (_, Location::Host) => {
+                self.save(span, supply)?;
+                self.read_early(self.numbers(span).take(self.host_capacity()), supply);
+            }
         }
         Ok(self.ready_at(span))
     }
@@ -154,6 +160,8 @@ impl Engine {
         let end = numbers.end;
         numbers.end = end.min(numbers.start + self.pools[device.0].capacity as u64);
         let mut complete = Ok(numbers.end == end);
+        let fitting = Span { start: span.start, end: span.end.min(numbers.end << self.page_shift) };
+        self.require_all_off_disk([fitting].into_iter(), device.into(), supply)?;
         // Pinned for the while, so that the later pages do not evict the earlier ones.
         let pages: Vec<Page> = numbers.map(|number| self.table.touch(number)).collect();
         pages.iter().for_each(|&page| self.pools[device.0].edit(page, |slot| slot.pins += 1));
@@ -174,6 +182,7 @@ impl Engine {
             }
         }
         self.map_and_fill(device, &loaded);
+        self.host.got_further = !loaded.is_empty();
         for page in present {
             self.conceal(page);
             self.fill(page, device.into());
@@ -186,12 +195,15 @@ impl Engine {
     fn save(&mut self, span: Span, supply: &mut dyn Supply) -> Result<()> {
         for page in self.touched(span) {
             for (part, ()) in self.parts_without(self.page_bytes(page), |users| users.writing) {
-                for (run, content) in self.content.cover(part) {
-                    if content.written && !content.at.contains(Location::Host) {
-                        self.commit(page, supply)?;
-                        self.conceal(page);
-                        self.make_valid(page, run, Location::Host);
-                    }
+                let unsaved = |content: &Content| {
+                    content.written
+                        && !content.at.contains(Place::Host)
+                        && !content.at.contains(Place::Disk)
+                };
+                if self.content.stored(part).any(|(_, content)| unsaved(content)) {
+                    self.commit(page, supply)?;
+                    self.conceal(page);
+                    self.copy_to_host(page, part, unsaved);
                 }
             }
         }
@@ -203,7 +215,11 @@ impl Engine {
             return self.prefetch(span, Location::Host, supply);
         }
         // Saving all first lets the copies of adjacent pages merge.
-        self.save(span, supply)?;
+        if let Err(error) = self.save(span, supply)
+            && !self.is_waiting_for_host()
+        {
+            return Err(error);
+        }
         for device in self.devices() {
             for page in self.touched(span) {
                 let slot = self.slot(page, device);
@@ -296,6 +312,9 @@ impl Engine {
                 self.pools[device.0].capacity = old;
                 return Err(error);
             }
+        }
+        if capacity < old {
+            self.require_spare(&[]).inspect_err(|_| self.pools[device.0].capacity = old)?;
         }
         let mut ready_at = 0;
         let pool = &mut self.pools[device.0];

@@ -1,9 +1,13 @@
-//! Which locations hold valid bytes, and the copies and zeroings that make them valid elsewhere.
+//! Which places hold valid bytes, and the copies and zeroings that make them valid elsewhere.
 //!
-//! Nothing here can fail: callers first get the frames and host pages that the bytes need.
+//! Nothing here can fail: callers first get the frames and host pages that the bytes need, and bring
+//! them off the disk.
+
+use smallvec::SmallVec;
 
 use super::Engine;
 use super::access::Users;
+use super::place::{Place, Places};
 use super::pool::State;
 use crate::backend::{Locations, Span, Step};
 use crate::policy::Page;
@@ -15,16 +19,21 @@ use crate::{Device, EventKind, Location};
 const GRAIN: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(Rust, packed(2))]
 pub(super) struct Content {
     /// Where the bytes are valid.
-    pub at: Locations,
+    pub at: Places,
     /// False while they are known to be zero, so that no copy needs keeping.
     pub written: bool,
 }
 
 impl Content {
     pub fn only_at(location: Location) -> Self {
-        Self { at: Locations::only(location), written: true }
+        Self { at: Places::only(location), written: true }
+    }
+
+    pub fn is_only_on_disk(self) -> bool {
+        self.written && { self.at } == Places::only(Place::Disk)
     }
 }
 
@@ -42,16 +51,16 @@ impl Engine {
     pub(super) fn valid_throughout(&self, span: Span) -> Locations {
         let runs = self.content.cover(span);
         let everywhere = |at: &Location| runs.iter().all(|(_, content)| content.at.contains(*at));
-        let first = runs.first().map_or(Locations::NONE, |(_, content)| content.at);
-        first.iter().filter(everywhere).fold(Locations::NONE, Locations::with)
+        let all = self.devices().map(Location::from).chain([Location::Host]);
+        all.filter(everywhere).fold(Locations::NONE, Locations::with)
     }
 
     /// Whether making the page valid on the device needs its host page.
     pub(super) fn needs_relay(&self, page: Page, to: Device) -> bool {
         let remote = |content: &Content| {
             content.written
-                && !content.at.contains(Location::Host)
-                && !content.at.contains(to.into())
+                && matches!(content.at.source(), Some(Location::Device(_)))
+                && !content.at.contains(to)
         };
         !self.settings.peer_copies
             && self.content.stored(self.page_span(page)).any(|(_, content)| remote(content))
@@ -75,7 +84,8 @@ impl Engine {
                 && content.at.contains(Location::Host)
                 && from_host(index.wrapping_sub(1))
                 && from_host(index + 1);
-            match content.at.iter().next().filter(|_| content.written || padding) {
+            match content.at.source().filter(|_| content.written || padding) {
+                None if content.written => unreachable!("{run:?} was not read from disk"),
                 None => self.issue(page, Step::Zero { span: run, at: to }),
                 Some(from @ Location::Device(_))
                     if to != Location::Host && !self.settings.peer_copies =>
@@ -98,14 +108,31 @@ impl Engine {
         }
     }
 
-    /// Makes a whole page valid at `to`, apart from the bytes that others are writing.
+    /// Makes a whole page valid at `to`, apart from the bytes that others are writing or that are
+    /// only on disk.
     pub(super) fn fill(&mut self, page: Page, to: Location) {
         if self.is_in_heap(page) && !self.holds_data(self.page_span(page)) {
             return;
         }
         for (part, ()) in self.parts_without(self.page_bytes(page), |users| users.writing) {
-            self.make_valid(page, part, to);
+            for part in self.parts_in_memory(part) {
+                self.make_valid(page, part, to);
+            }
         }
+    }
+
+    /// The parts of `span` that need no read from disk.
+    fn parts_in_memory(&self, span: Span) -> SmallVec<[Span; 2]> {
+        let (mut parts, mut end) = (SmallVec::<[Span; 2]>::new(), span.end);
+        for (run, content) in self.content.stored(span).filter(|_| self.uses_disk()) {
+            if content.is_only_on_disk() {
+                parts.push(Span { start: run.end, end });
+                end = run.start;
+            }
+        }
+        parts.push(Span { start: span.start, end });
+        parts.reverse();
+        parts
     }
 
     /// Zeroes on the host the untouched bytes near `span`.
@@ -120,9 +147,34 @@ impl Engine {
 
     /// Copies to the host the bytes of a page that only this device has.
     pub(super) fn write_back(&mut self, page: Page, device: Device) {
-        for (run, content) in self.content.cover(self.page_span(page)) {
-            if content == Content::only_at(device.into()) {
+        let dirty = Content::only_at(device.into());
+        self.copy_to_host(page, self.page_span(page), |content| *content == dirty);
+    }
+
+    /// Copies to the host the `wanted` runs of a part of a page, and short zeros between them.
+    pub(super) fn copy_to_host(
+        &mut self,
+        page: Page,
+        part: Span,
+        wanted: impl Fn(&Content) -> bool,
+    ) {
+        let runs = self.content.cover(part);
+        let source_of = |index: usize| {
+            let content = runs.get(index).map(|(_, content)| *content);
+            content.filter(&wanted).and_then(|content| content.at.source())
+        };
+        for (index, &(run, content)) in runs.iter().enumerate() {
+            if wanted(&content) {
                 self.make_valid(page, run, Location::Host);
+            } else if run.len() < GRAIN
+                && !content.written
+                && let Some(from) = source_of(index.wrapping_sub(1))
+                && source_of(index + 1) == Some(from)
+                && content.at.contains(from)
+                && self.users.stored(run).next().is_none()
+            {
+                self.copy(page, run, from, Location::Host);
+                self.content.update(run, |content| content.at = content.at.with(Location::Host));
             }
         }
     }
@@ -132,6 +184,7 @@ impl Engine {
         let only = Content::only_at(at);
         if self.content.stored(span).next() != Some((span, &only)) {
             self.content.set(span, only);
+            self.rank_all_again(span);
         }
     }
 
@@ -139,6 +192,7 @@ impl Engine {
     pub(super) fn mark_absent(&mut self, span: Span, at: Location) {
         if self.content.stored(span).any(|(_, content)| content.at.contains(at)) {
             self.content.update(span, |content| content.at = content.at.without(at));
+            self.rank_all_again(span);
         }
     }
 

@@ -37,6 +37,11 @@ impl Engine {
         self.last_faults.retain(|spared| *spared != page);
         self.last_faults.truncate(SPARED - 1);
         self.last_faults.insert(0, page);
+        let spared = self.last_faults.clone();
+        spared
+            .into_iter()
+            .take(self.host_capacity().div_ceil(4))
+            .for_each(|page| self.keep_host_page(page));
         let device = match fault.by {
             Location::Device(device) => device,
             // A file has no host page to show, so the host reads it from a frame.
@@ -54,16 +59,23 @@ impl Engine {
         let ready_at = self.table[page].ready_at;
         if requested {
             self.look_ahead(device, 1, supply);
+            self.read_ahead(device, 1, supply);
         }
         Ok(ready_at)
     }
 
     fn host_fault(&mut self, page: Page, write: bool, supply: &mut dyn Supply) -> Result<u64> {
-        self.commit(page, supply)?;
+        self.commit_to_read(page, supply)?;
+        self.require_off_disk(page, self.page_span(page), supply)?;
+        let streams = self.came_from_disk(page);
+        self.use_host_page(page);
         self.stats.host_faults += 1;
         // The host's read fault comes before its write fault, and is the one that moves the page.
         self.note_host_use(page, self.page_span(page), true);
         self.expose(page, Location::Host, Location::Host, Backing::Host, write);
+        if streams {
+            self.read_on(self.page_span(page), supply);
+        }
         Ok(self.table[page].ready_at)
     }
 

@@ -53,12 +53,22 @@ pub enum RegionKind {
     File,
     /// The user's own memory. All of it holds data from the start.
     Adopted,
+    /// A range of a file that its host pages are read from and written to.
+    WritableFile {
+        /// Whether the file is new, and holds only zeros.
+        blank: bool,
+    },
 }
 
 impl RegionKind {
     /// Whether its home is made of our host pages, which can be mapped in place.
     pub(crate) fn has_host_pages(self) -> bool {
         !matches!(self, Self::File | Self::Adopted)
+    }
+
+    /// Whether buffers are carved from it. Any other region is one buffer, which may hold data.
+    pub(crate) fn is_arena(self) -> bool {
+        !matches!(self, Self::File | Self::Adopted | Self::WritableFile { .. })
     }
 }
 
@@ -126,6 +136,28 @@ pub enum Input {
     Invalidate(Span, Device),
     /// A call on a program's heap.
     Heap(HeapInput),
+    /// Limits the host's memory, before any region is reserved.
+    LimitHost {
+        /// The limit.
+        bytes: u64,
+        /// Whether there is a spill file.
+        spill: bool,
+    },
+    /// Takes this much of the limit for something that the engine does not know.
+    BorrowHost(u64),
+    /// Gives such bytes back.
+    RepayHost(u64),
+    /// How a step has ended: see [`Engine::due_before`](super::Engine::due_before).
+    Outcome {
+        /// Names the step.
+        ticket: u64,
+        /// 0 if it failed.
+        value: u64,
+    },
+    /// Lets the pages whose writes to disk failed be tried again.
+    RetryWrites,
+    /// Writes a range to its writable file.
+    Flush(Span),
 }
 
 /// The machine's answers when the engine needs memory. An error refuses it.
@@ -136,6 +168,12 @@ pub trait Supply {
 
     /// Commits a host page.
     fn host_page(&mut self, page: Span) -> Result<()>;
+
+    /// Whether [`Input::LimitHost`] holds. Recorded outcomes fit only the run that had them, so a
+    /// replay under other settings has no limit and no disk.
+    fn has_host_limit(&self) -> bool {
+        true
+    }
 }
 
 /// A machine that never refuses.
@@ -143,6 +181,10 @@ pub trait Supply {
 pub struct Unlimited;
 
 impl Supply for Unlimited {
+    fn has_host_limit(&self) -> bool {
+        false
+    }
+
     fn frame(&mut self, _frame: Frame) -> Result<()> {
         Ok(())
     }

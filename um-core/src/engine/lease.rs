@@ -29,12 +29,15 @@ impl Engine {
     /// this is a lease that is worth prefetching after. One by index comes with what is `asked`.
     pub(super) fn lease(
         &mut self,
+        ticket: u64,
         device: Device,
         ranges: &Ranges,
         asked: Option<&[(u64, u64)]>,
         supply: &mut dyn Supply,
     ) -> Result<Option<usize>> {
         match asked {
+            // It has been counted, and must not undo what its first try did.
+            _ if self.host.waiting_lease == Some(ticket) => {}
             Some(asked) => self.warm_rows(device, asked, supply)?,
             None => self.warm_ranges(device, ranges),
         }
@@ -52,9 +55,21 @@ impl Engine {
             }
         }
 
-        if let Err(error) = self.place(device, &mut claims, by_index, supply) {
+        let requests = self.stats.requests;
+        let placed = self.place(device, &mut claims, by_index, supply);
+        if let Err(error) = placed.and_then(|()| self.check_room_to_write(device.into(), ranges)) {
+            let waits = self.is_waiting_for_host();
             for claim in claims.iter().filter(|claim| claim.placed) {
-                self.map(claim.page, device);
+                // Once it is filled, it can give its host page to the rest at the next try.
+                if waits && self.holds_data(self.page_span(claim.page)) {
+                    self.map_and_fill(device, &[claim.page]);
+                } else {
+                    self.map(claim.page, device);
+                }
+            }
+            if waits {
+                self.host.got_further = claims.iter().any(|claim| claim.placed && claim.frame);
+                (self.stats.requests, self.host.waiting_lease) = (requests, Some(ticket));
             }
             self.unpin(device, ranges);
             return Err(error);
@@ -78,6 +93,7 @@ impl Engine {
                     slot.kept_at = kept_at.unwrap_or(slot.kept_at);
                 });
             }
+            self.rank_all_again(span);
         }
     }
 
@@ -152,6 +168,12 @@ impl Engine {
         by_index: bool,
         supply: &mut dyn Supply,
     ) -> Result<()> {
+        let to_stage = claims.iter().filter(|claim| {
+            !claim.frame
+                && self.slot(claim.page, device).state != State::Staged
+                && !self.region_of(claim.page).kind.has_host_pages()
+        });
+        self.clear_host(to_stage.count().saturating_sub(self.pools[device.0].staged.len()))?;
         // Resident pages that were turned down go first: their frames are counted on.
         for claim in claims.iter_mut().filter(|claim| !claim.frame) {
             let state = self.slot(claim.page, device).state;

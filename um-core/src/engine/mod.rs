@@ -5,10 +5,10 @@
 //! [`backend`](crate::backend), this interface joins the um crates and may change in any release.
 //!
 //! Invariants:
-//! - Every byte either reads as zero or is valid in at least one location. Validity goes by byte
+//! - Every byte either reads as zero or is valid in at least one place. Validity goes by byte
 //!   range, so the host and a kernel can use parts of one page at once.
 //! - A device is a valid location only where the page has a frame there.
-//! - A device never has more frames than its budget allows.
+//! - A device never has more frames than its budget allows, nor the host more pages than its limit.
 //! - An input that fails may have moved pages, but has changed no byte and opened nothing.
 
 mod access;
@@ -19,10 +19,13 @@ mod fault;
 mod heap;
 mod heat;
 mod hints;
+mod host;
 mod input;
+mod late;
 mod lease;
 mod lookahead;
 mod outbox;
+mod place;
 mod placement;
 mod pool;
 mod ring;
@@ -35,13 +38,17 @@ use smallvec::SmallVec;
 
 pub use details::Origins;
 pub use heap::HeapInput;
+pub(crate) use host::over_limit;
 pub use input::{Input, Ranges, RegionKind, Settings, Supply, Unlimited};
+pub use late::Due;
 
 use self::access::{Opened, Users};
 use self::content::Content;
 use self::details::Buffers;
 use self::heap::Heap;
 use self::hints::Hints;
+use self::host::HostPool;
+use self::late::Late;
 use self::outbox::Outbox;
 use self::pool::{Pool, State};
 use self::table::Table;
@@ -77,6 +84,8 @@ pub struct Engine {
     /// The pages of the last few faults, which one instruction may need all at once.
     last_faults: SmallVec<[Page; fault::SPARED]>,
     heap: Heap,
+    host: HostPool,
+    late: Late,
     next_frame: u32,
     outbox: Outbox,
     events: Vec<Event>,
@@ -119,6 +128,8 @@ impl Engine {
             opened: FxHashMap::default(),
             last_faults: SmallVec::new(),
             heap: Heap::default(),
+            host: HostPool::default(),
+            late: Late::default(),
             next_frame: 0,
             outbox: Outbox::default(),
             events: Vec::new(),
@@ -132,6 +143,7 @@ impl Engine {
     pub fn apply(&mut self, input: &Input, supply: &mut dyn Supply) -> Result<u64> {
         self.outbox.seal();
         self.events.clear();
+        self.begin_input();
         let ready_at = match *input {
             Input::Reserve { region, bytes, kind } => self.reserve(region, bytes, kind),
             Input::Unreserve(region) => self.unreserve(region),
@@ -150,7 +162,15 @@ impl Engine {
             Input::SetBudget(device, bytes) => self.set_budget(device, bytes, supply),
             Input::Invalidate(span, device) => self.invalidate(span, device),
             Input::Heap(ref input) => self.apply_to_heap(input, supply),
+            Input::LimitHost { .. } if !supply.has_host_limit() => Ok(0),
+            Input::LimitHost { bytes, spill } => self.limit_host(bytes, spill),
+            Input::BorrowHost(bytes) => self.borrow_host(bytes),
+            Input::RepayHost(bytes) => self.repay_host(bytes),
+            Input::Outcome { ticket, value } => self.take_outcome(ticket, value),
+            Input::RetryWrites => self.retry_writes(),
+            Input::Flush(span) => self.flush(span, supply),
         };
+        self.end_input(input, &ready_at);
         self.report_dirty_pages(input);
         self.pools.iter_mut().for_each(Pool::reconfigure);
         ready_at
@@ -286,6 +306,7 @@ impl Engine {
 
     fn issue(&mut self, page: Page, step: Step) {
         self.table[page].ready_at = self.outbox.push(step);
+        self.rank_again(page);
     }
 
     fn note(&mut self, kind: EventKind, device: Device, span: Span) {

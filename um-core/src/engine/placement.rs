@@ -52,18 +52,6 @@ impl Engine {
         }
     }
 
-    pub(super) fn commit(&mut self, page: Page, supply: &mut dyn Supply) -> Result<()> {
-        if !self.table[page].has_host_page && self.region_of(page).kind.has_host_pages() {
-            if self.is_in_heap(page) {
-                self.make_host_room()?;
-            }
-            supply.host_page(self.page_span(page))?;
-            self.table[page].has_host_page = true;
-            self.count_host_page(page);
-        }
-        Ok(())
-    }
-
     /// Gets what is needed to make the page valid where the device has it mapped.
     pub(super) fn prepare(
         &mut self,
@@ -71,6 +59,7 @@ impl Engine {
         device: Device,
         supply: &mut dyn Supply,
     ) -> Result<()> {
+        self.require_off_disk(page, self.page_span(page), supply)?;
         if self.needs_relay(page, device) { self.commit(page, supply) } else { Ok(()) }
     }
 
@@ -105,8 +94,10 @@ impl Engine {
                 self.pools[device.0].consult(|policy, _| policy.miss(page));
             }
         }
+        self.keep_host_page(page);
         self.prepare(page, device, supply)?;
         let Some(frame) = self.find_frame(page, device, need, supply)? else { return Ok(false) };
+        self.use_host_page(page);
         self.conceal(page);
         if self.slot(page, device).state == State::Staged {
             self.write_back(page, device);
@@ -181,7 +172,11 @@ impl Engine {
 
     fn new_frame(&mut self, device: Device, staged: bool, supply: &mut dyn Supply) -> Result<u32> {
         let id = self.next_frame;
+        if staged {
+            self.clear_host(1)?;
+        }
         supply.frame(Frame { id, device, staged })?;
+        self.host.pages += usize::from(staged);
         self.next_frame = id.wrapping_add(1);
         Ok(id)
     }
@@ -197,6 +192,7 @@ impl Engine {
             return Err(self.too_large_for_device(device));
         }
         self.commit(page, supply)?;
+        self.require_off_disk(page, self.page_span(page), supply)?;
         let (state, frame) = if self.region_of(page).kind.has_host_pages() {
             (State::InPlace, 0)
         } else {
@@ -257,7 +253,10 @@ impl Engine {
     /// Takes a page out of a device's window. The device must hold no data that others lack.
     pub(super) fn unmap(&mut self, page: Page, device: Device) {
         match self.detach(page, device) {
-            Some(frame) if frame.staged => self.issue(page, Step::DestroyFrame(frame)),
+            Some(frame) if frame.staged => {
+                self.host.pages -= 1;
+                self.issue(page, Step::DestroyFrame(frame));
+            }
             Some(frame) => self.pools[device.0].spare.push(frame.id),
             None => {}
         }

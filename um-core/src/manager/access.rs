@@ -1,13 +1,12 @@
 //! Leases, views, faults and explicit moves: each is an input, its steps, and then its waits.
 
-use std::sync::{OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::hazards::Fences;
 use super::lifetimes::Leftover;
 use super::shared::{Locked, Shared, State};
-use super::stock::over_limit;
 use crate::backend::{DriverPaging, Fault, FaultHandler, Span, Stream};
-use crate::engine::{Input, Ranges, RegionKind};
+use crate::engine::{Input, Ranges, RegionKind, over_limit};
 use crate::{Access, Advice, Device, Error, ErrorKind, Location, Residence, Result, Stats};
 
 impl State {
@@ -130,7 +129,12 @@ impl Shared {
             let mut fences = Fences::new();
             self.mover.hazards().collect(span, access.writes(), None, &mut fences);
             self.wait_for(&mut state, &fences)?;
-            self.unlocked(&mut state, || self.memory.stock.show(span))?;
+            self.unlocked(&mut state, || {
+                if self.memory.disk.is_busy(span) {
+                    self.stopwatch.time(|| self.memory.disk.wait(span));
+                }
+                self.memory.stock.show(span)
+            })?;
             let Some(turns) = self.turns() else { return Ok(()) };
             self.quiesce(&mut state)?;
             self.unlocked(&mut state, || turns.begin_view(span))
@@ -278,21 +282,26 @@ impl Shared {
     }
 }
 
-/// Takes the back end's faults. It exists before the manager, which the back end is part of.
+/// Takes the back end's faults and loans. It exists before the manager, which the back end is part of.
 #[derive(Default)]
-pub(super) struct FaultRelay(pub OnceLock<Weak<Shared>>);
+pub(super) struct Relay(pub OnceLock<Weak<Shared>>);
 
-impl FaultHandler for FaultRelay {
+impl Relay {
+    pub fn shared(&self) -> Result<Arc<Shared>> {
+        let shared = self.0.get().and_then(Weak::upgrade);
+        shared.ok_or_else(|| Error::invalid("the buffer's manager has been dropped"))
+    }
+}
+
+impl FaultHandler for Relay {
     fn fault(&self, fault: Fault) -> Result<()> {
         let _span = tracing::trace_span!("fault", ?fault).entered();
-        let Some(shared) = self.0.get().and_then(Weak::upgrade) else {
-            return Err(Error::invalid("the buffer's manager has been dropped"));
-        };
+        let shared = self.shared()?;
         // Not `lock`, which may wait for the device, and so for the kernel that faulted.
         let mut state = shared.enter()?;
         shared.health.check()?;
         let byte = Span { start: fault.address, end: fault.address + 1 };
-        let ready_at = shared.apply(&mut state, &Input::Fault(fault))?;
+        let ready_at = shared.apply_patiently(&mut state, &Input::Fault(fault), |_| Ok(()))?;
         shared.drive(&mut state, ready_at)?;
         let device = match fault.by {
             Location::Device(device) => device,

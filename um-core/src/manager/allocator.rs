@@ -25,16 +25,19 @@ pub(super) struct Allocator {
     page_bytes: u64,
     arena_bytes: u64,
     live: FxHashMap<RegionId, Arc<Region>>,
-    heaps: FxHashMap<RegionKind, Heap>,
+    /// By kind and size class.
+    heaps: FxHashMap<(RegionKind, u32), Heap>,
+    /// The size class of each arena.
+    classes: FxHashMap<RegionId, u32>,
     unused_ids: Vec<RegionId>,
     next_id: u32,
 }
 
 impl Allocator {
     pub fn new(page_bytes: u64, arena_bytes: u64) -> Self {
-        let (live, heaps, unused_ids, next_id) = Default::default();
+        let (live, heaps, classes, unused_ids, next_id) = Default::default();
         let arena_bytes = arena_bytes.next_multiple_of(page_bytes);
-        Self { page_bytes, arena_bytes, live, heaps, unused_ids, next_id }
+        Self { page_bytes, arena_bytes, live, heaps, classes, unused_ids, next_id }
     }
 
     pub fn region(&self, id: RegionId) -> Option<&Arc<Region>> {
@@ -74,6 +77,7 @@ impl Allocator {
 
     pub fn remove_region(&mut self, id: RegionId) {
         self.live.remove(&id);
+        self.classes.remove(&id);
     }
 
     /// What a buffer of this size takes of an arena.
@@ -87,27 +91,39 @@ impl Allocator {
         bytes.max(self.arena_bytes).next_multiple_of(self.page_bytes)
     }
 
-    pub fn add_arena(&mut self, arena: &Region) {
-        let heap = self.heap(arena.kind);
+    /// Small buffers share pages only with those within a factor of 16 in size. Otherwise tiny ones
+    /// that outlive their large neighbours would each keep a frame.
+    fn class(&self, bytes: u64, kind: RegionKind) -> u32 {
+        if kind == RegionKind::SmallBuffers {
+            (self.page_bytes / bytes).max(1).ilog2() / 4
+        } else {
+            0
+        }
+    }
+
+    /// Adds an arena for buffers like one of this size.
+    pub fn add_arena(&mut self, arena: &Region, bytes: u64) {
+        self.classes.insert(arena.span.region(), self.class(bytes, arena.kind));
+        let heap = self.heap(arena);
         heap.insert(arena.span);
         heap.arenas += 1;
     }
 
     pub fn take(&mut self, bytes: u64, kind: RegionKind) -> Option<(Arc<Region>, Span)> {
-        let span = self.heap(kind).take(bytes)?;
+        let span = self.heaps.get_mut(&(kind, self.class(bytes, kind)))?.take(bytes)?;
         Some((self.live[&span.region()].clone(), span))
     }
 
     /// The free stretch that a buffer would be part of, were it given back.
     pub fn vacancy(&mut self, arena: &Region, span: Span) -> Span {
-        self.heap(arena.kind).vacancy(span)
+        self.heap(arena).vacancy(span)
     }
 
     /// Frees a buffer. Returns true if that leaves its arena empty and not worth keeping: nothing
     /// more is then taken from it.
     pub fn give_back(&mut self, arena: &Region, span: Span, vacant: Span) -> bool {
         let usual = self.arena_bytes;
-        let heap = self.heap(arena.kind);
+        let heap = self.heap(arena);
         heap.give_back(span, vacant);
         let unwanted = vacant == arena.span && (heap.arenas > 1 || vacant.len() > usual);
         if unwanted {
@@ -117,7 +133,7 @@ impl Allocator {
         unwanted
     }
 
-    fn heap(&mut self, kind: RegionKind) -> &mut Heap {
-        self.heaps.entry(kind).or_default()
+    fn heap(&mut self, arena: &Region) -> &mut Heap {
+        self.heaps.entry((arena.kind, self.classes[&arena.span.region()])).or_default()
     }
 }

@@ -8,11 +8,13 @@ use crate::backend::{Backend, Capabilities};
 use crate::engine::{MAX_PAGE_BYTES, Settings};
 use crate::policy::{self, Policy};
 use crate::prefetch::{self, Prefetcher};
-use crate::{Device, Error, Result, format_size};
+use crate::{Device, Error, Result, SpillFile, format_size};
 
 /// A derived page size leaves the smallest budget at least this many frames, where it can, so that
 /// the frames in flight are a small share of it.
 const AMPLE_FRAMES: u64 = 256;
+/// Host pages for a read and a write, and for the pages that each passes on.
+const LEAST_SPILLING_PAGES: u64 = 4;
 
 /// A policy or a prefetcher: a built-in name, or the user's name and maker.
 pub struct Choice<T: ?Sized> {
@@ -43,6 +45,7 @@ pub struct Config {
     pub seed: u64,
     pub host_limit: u64,
     pub pinned_limit: u64,
+    pub spill: Option<SpillFile>,
     pub synchronous: bool,
     pub record: Option<Box<dyn Write + Send + Sync>>,
 }
@@ -60,6 +63,7 @@ impl Default for Config {
             seed: 0,
             host_limit: u64::MAX,
             pinned_limit: u64::MAX,
+            spill: None,
             synchronous: false,
             record: None,
         }
@@ -99,6 +103,13 @@ impl Config {
     /// Fills in the defaults, and checks the result.
     pub fn settings(&self, backend: &dyn Backend) -> Result<Settings> {
         let abilities = backend.capabilities();
+        if self.spill.is_some() && abilities.coherent {
+            let message = format!(
+                "the {} back end cannot spill to disk; choose cuda or sim, or set no spill folder",
+                backend.name()
+            );
+            return Err(Error::invalid(message));
+        }
         let own = |device| self.device_budgets.iter().rfind(|(d, _)| *d == device).map(|own| own.1);
         if let Some((device, _)) =
             self.device_budgets.iter().find(|(d, _)| d.0 >= abilities.devices)
@@ -124,6 +135,15 @@ impl Config {
             }
         };
         check_budgets(&budgets, page_bytes, backend)?;
+        let least = page_bytes.saturating_mul(LEAST_SPILLING_PAGES);
+        if self.spill.is_some() && self.host_limit < least {
+            return Err(Error::invalid(format!(
+                "a host limit of {} is too small to spill through: give at least {} ({LEAST_SPILLING_PAGES} pages of {})",
+                format_size(self.host_limit),
+                format_size(least),
+                format_size(page_bytes),
+            )));
+        }
         Ok(Settings {
             page_bytes,
             budgets,

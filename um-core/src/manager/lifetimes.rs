@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::allocator::Region;
 use super::shared::{Locked, Shared, State};
 use crate::backend::{Home, RegionId, Span};
+use crate::disk::WritableFile;
 use crate::engine::{Input, RegionKind};
-use crate::{Error, Result, format_size};
+use crate::{Error, ErrorKind, Result, format_size};
 
 /// A buffer of fewer pages than this shares its pages, unless it fills them exactly.
 const SMALL_PAGES: u64 = 4;
@@ -65,7 +66,7 @@ impl Shared {
             }
             let size = state.allocator.arena_size(bytes);
             let arena = self.reserve(&mut state, size, kind, Home::Pages)?;
-            state.allocator.add_arena(&arena);
+            state.allocator.add_arena(&arena, bytes);
         };
         state.watchers.add(span);
         if matches!(kind, RegionKind::AlwaysMapped(_)) {
@@ -87,13 +88,42 @@ impl Shared {
     pub fn attach(&self, bytes: u64, kind: RegionKind, home: Home) -> Result<Arc<Region>> {
         check_size(bytes)?;
         let mut state = self.lock()?;
-        let region = self.reserve(&mut state, bytes, kind, home)?;
+        let region = match self.reserve(&mut state, bytes, kind, home.clone()) {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfHostMemory && self.unstage(&mut state)? =>
+            {
+                self.reserve(&mut state, bytes, kind, home)
+            }
+            other => other,
+        }?;
         state.watchers.add(region.span);
-        self.memory.stock.add_outer(region.span.region());
         if kind == RegionKind::File {
             self.mover.add_file(region.span.region());
         }
         Ok(region)
+    }
+
+    /// Makes a region for a writable file. `open` is called only if the back end can have one.
+    pub fn attach_writable(
+        &self,
+        bytes: u64,
+        blank: bool,
+        open: impl FnOnce() -> Result<WritableFile>,
+    ) -> Result<Option<Arc<Region>>> {
+        check_size(bytes)?;
+        drop(self.lock()?);
+        if self.abilities.coherent {
+            let name = self.backend.name();
+            let message = format!("the {name} back end has no writable files; choose cuda or sim");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let file = open()?;
+        if bytes == 0 {
+            return file.sync().map(|()| None);
+        }
+        let region = self.attach(bytes, RegionKind::WritableFile { blank }, Home::Pages)?;
+        self.memory.disk.add_file(region.span.region(), Arc::new(file));
+        Ok(Some(region))
     }
 
     pub(super) fn reserve(
@@ -110,6 +140,9 @@ impl Shared {
             entered.map(|_| addresses).inspect_err(|_| self.backend.release(id))
         });
         let addresses = entered.inspect_err(|_| state.allocator.return_id(id))?;
+        if kind.has_host_pages() {
+            self.memory.stock.add_region(id, addresses.host);
+        }
         Ok(state.allocator.add_region(Region { span: id.span(0, bytes), kind, home, addresses }))
     }
 
@@ -137,7 +170,7 @@ impl Shared {
         let settled = self.settle_before_erasing(state, span);
         state.or_later(settled, left)?;
         state.watchers.remove(span);
-        if !region.kind.has_host_pages() {
+        if !region.kind.is_arena() {
             let ended = self.apply(state, &Input::Unreserve(span.region()));
             state.or_later(ended, left)?;
             return self.release(state, region);
@@ -187,6 +220,7 @@ impl Shared {
         self.mover.forget(whole);
         state.allocator.remove_region(id);
         self.memory.stock.forget(id);
+        self.memory.disk.forget(id);
         self.unlocked(state, || {
             self.backend.release(id);
             Ok(())

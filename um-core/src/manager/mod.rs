@@ -12,6 +12,7 @@ mod mover;
 mod page_hazards;
 mod recording;
 mod reentry;
+mod room;
 mod shared;
 mod stock;
 mod supply;
@@ -29,9 +30,10 @@ pub(crate) use self::allocator::{ALIGNMENT, Region};
 pub use self::config::{Choice, Config};
 pub(crate) use self::heap::Heap as FreeList;
 pub(crate) use self::reentry::hand_off;
+pub(crate) use self::room::Loan;
 pub(crate) use self::shared::Shared;
 
-use self::access::FaultRelay;
+use self::access::Relay;
 use self::allocator::Allocator;
 use self::health::Health;
 use self::mover::Mover;
@@ -40,6 +42,7 @@ use self::shared::State;
 use self::stock::Stock;
 use self::supply::Memory;
 use crate::backend::{Backend, FaultHandler, Quota, Setup, Stream};
+use crate::disk::Disk;
 use crate::engine::{Engine, Input};
 use crate::record::Header;
 use crate::{Device, Error, ErrorKind, Event, Result, Stats, Waits};
@@ -72,8 +75,8 @@ impl Manager {
             policy: config.policy.name.chars().take(256).collect(),
             prefetch: config.prefetch.name.chars().take(256).collect(),
         };
-        let pinned = Arc::new(Quota::new(config.pinned_limit));
-        let relay = Arc::new(FaultRelay::default());
+        let relay = Arc::new(Relay::default());
+        let pinned = Arc::new(Quota::within(config.pinned_limit, Arc::downgrade(&relay) as _));
         backend.start(Setup {
             page_bytes,
             pinned: pinned.clone(),
@@ -85,7 +88,9 @@ impl Manager {
         let backend: Arc<dyn Backend> = backend.into();
         let abilities = backend.capabilities();
         let stock = Stock::new(backend.clone(), page_bytes, config.host_limit);
-        let (memory, health) = (Arc::new(Memory { stock, pinned }), Arc::<Health>::default());
+        let limit = Input::LimitHost { bytes: config.host_limit, spill: config.spill.is_some() };
+        let disk = Disk::new(page_bytes, config.spill);
+        let (memory, health) = (Arc::new(Memory { stock, pinned, disk }), Arc::<Health>::default());
         let shared = Arc::new(Shared {
             state: Mutex::new(State {
                 engine,
@@ -94,6 +99,8 @@ impl Manager {
                 recording,
                 next_ticket: 0,
                 leftovers: Vec::new(),
+                disk_errors: Default::default(),
+                copied_bytes: 0,
                 exposed: false,
                 concealed_at: 0,
                 heap_settled_at: 0,
@@ -111,6 +118,7 @@ impl Manager {
             stopwatch: Default::default(),
             _faults: relay.clone(),
         });
+        shared.apply(&mut shared.state.lock(), &limit)?;
         relay.0.get_or_init(|| Arc::downgrade(&shared));
         recording::finish_at_exit(&shared);
         let mover = thread::Builder::new()
@@ -172,7 +180,7 @@ impl Manager {
         self.shared().page_bytes()
     }
 
-    /// The most host memory that its pages may take.
+    /// The most host memory that it may hold.
     pub fn host_limit(&self) -> u64 {
         self.shared().host_limit
     }
@@ -256,7 +264,7 @@ impl Manager {
         let shared = self.shared();
         let Some(state) = shared.enter_or_panic() else { return Stats::default() };
         Stats {
-            host_bytes: shared.memory.stock.bytes(),
+            host_bytes: shared.memory.stock.bytes() + state.copied_bytes,
             pinned_bytes: shared.memory.pinned.used(),
             ignored_hints: state.watchers.ignored_hints
                 + shared.backend.driver_paging().map_or(0, |paging| paging.ignored_hints()),
@@ -331,6 +339,7 @@ impl Drop for Owner {
         if let Some(mover) = self.mover.take() {
             let _ = mover.join();
         }
+        shared.memory.disk.close();
         shared.memory.stock.close();
         // A fault's service thread may still hold a reference, and must not be the one to drop the
         // back end that it belongs to.

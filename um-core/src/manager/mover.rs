@@ -16,9 +16,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::hazards::{Fences, Hazards, wait_for};
 use super::health::Health;
 use super::supply::Memory;
-use crate::backend::{Backend, Backing, Fence, RegionId, Span, Step};
+use crate::backend::{Backend, Backing, DiskStep, Fence, RegionId, Span, Step};
 use crate::span_map::SpanMap;
-use crate::{Device, Location, Result};
+use crate::{Device, Error, Location, Result};
 
 /// How often an idle mover thread does its chore.
 const CHORE_PERIOD: Duration = Duration::from_millis(100);
@@ -107,7 +107,7 @@ impl Mover {
         // A failure is for whoever needs the step.
         while !queue.running
             && !queue.stalled
-            && queue.steps.front().is_some_and(|step| self.backend.is_quick(step))
+            && queue.steps.front().is_some_and(|step| self.is_quick(step))
             && self.run_next(&mut queue).is_ok()
         {}
         drop(queue);
@@ -179,11 +179,14 @@ impl Mover {
         let mut after = after.clone();
         match *step {
             Step::ReleaseHost(page) => {
+                self.memory.disk.release(page);
                 self.memory.stock.release(page, &after);
                 return Ok(None);
             }
+            Step::Disk(ref step) => return self.start_on_disk(step, after).map(|()| None),
             Step::Copy { span, to: Location::Host, .. }
             | Step::Zero { span, at: Location::Host } => {
+                self.memory.disk.wait(span);
                 self.memory.stock.bind(span, &mut after)?;
             }
             Step::Map { span, ref backing, .. } => {
@@ -195,13 +198,47 @@ impl Mover {
         }
         let fence = self.backend.execute(step, &after)?;
         if matches!(step, Step::DestroyFrame(frame) if frame.staged) {
-            self.memory.pinned.give_back(self.page_bytes);
+            self.memory.unstage(self.page_bytes);
         }
         Ok(fence)
     }
 
+    fn is_quick(&self, step: &Step) -> bool {
+        match *step {
+            Step::Disk(ref step) => !matches!(step, DiskStep::Free(_)),
+            Step::Copy { span, to: Location::Host, .. } | Step::Map { span, .. }
+                if self.memory.disk.is_busy(span) =>
+            {
+                false
+            }
+            _ => self.backend.is_quick(step),
+        }
+    }
+
+    fn start_on_disk(&self, step: &DiskStep, mut after: Fences) -> Result<()> {
+        let (transfer, writes) = match step {
+            DiskStep::Write(transfer) => (transfer, true),
+            DiskStep::Read(transfer) => (transfer, false),
+            DiskStep::Free(page) => {
+                self.memory.disk.free(*page);
+                return Ok(());
+            }
+        };
+        // Where kernels can fault, every earlier step is complete, and a kernel may need later ones.
+        if self.backend.capabilities().faults {
+            after.clear();
+        }
+        self.memory.stock.bind(transfer.page, &mut after)?;
+        let address = self.memory.stock.address(transfer.page);
+        let address = address.ok_or_else(|| Error::invalid("the page has no host page"))?;
+        // SAFETY: the slot is the page's until `ReleaseHost`. That step, every other that writes to
+        // the slot, and every view of it wait for the disk first.
+        unsafe { self.memory.disk.start(transfer, writes, address, after.into_vec()) }
+    }
+
     /// A kernel may write the page with no step before it, so its slot's earlier users must end here.
     fn prepare_in_place(&self, page: Span) -> Result<()> {
+        self.memory.disk.wait(page);
         let mut earlier_users = Fences::new();
         self.memory.stock.bind(page, &mut earlier_users)?;
         wait_for(&earlier_users)?;
@@ -264,7 +301,13 @@ impl Queue {
             | Step::Zero { span, .. }
             | Step::Discard { span }
             | Step::ReleaseHost(span) => self.hazards.all(*span),
-            Step::Regrant { .. } | Step::Expose { .. } | Step::Conceal { .. } => Fences::new(),
+            Step::Disk(DiskStep::Read(transfer) | DiskStep::Write(transfer)) => {
+                self.hazards.all(transfer.page)
+            }
+            Step::Disk(DiskStep::Free(_))
+            | Step::Regrant { .. }
+            | Step::Expose { .. }
+            | Step::Conceal { .. } => Fences::new(),
         }
     }
 

@@ -14,6 +14,7 @@ use super::lifetimes::Leftover;
 use super::mover::Mover;
 use super::recording::Recording;
 use super::reentry::Occupant;
+use super::room::DiskErrors;
 use super::supply::{Machine, Memory};
 use super::waits::Stopwatch;
 use super::watchers::Watchers;
@@ -46,6 +47,9 @@ pub(super) struct State {
     pub recording: Recording,
     pub next_ticket: u64,
     pub leftovers: Vec<Leftover>,
+    pub disk_errors: DiskErrors,
+    /// The size of the open views of files, which are copies.
+    pub copied_bytes: u64,
     /// Whether a unified address has been handed out, so that faults can happen.
     pub exposed: bool,
     /// How many steps must have run before no freed bytes show at a unified address.
@@ -126,26 +130,6 @@ impl Shared {
             self.mover.wake();
         }
         self.health.watch(ready_at)
-    }
-
-    /// Like `apply`, for an input that may need host memory. Freed memory counts against the limits
-    /// until its release has run, so a refusal is final only after waiting for that.
-    /// `prepare` runs right before each attempt, and may unlock the state to wait.
-    pub(super) fn apply_patiently(
-        &self,
-        state: &mut Locked<'_>,
-        input: &Input,
-        mut prepare: impl FnMut(&mut Locked<'_>) -> Result<()>,
-    ) -> Result<u64> {
-        prepare(state)?;
-        match self.apply(state, input) {
-            Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
-                self.drain(state)?;
-                prepare(state)?;
-                self.apply(state, input)
-            }
-            other => other,
-        }
     }
 
     pub(super) fn unlocked<T>(

@@ -13,11 +13,11 @@ use std::thread::{self, JoinHandle};
 
 use lru::LruCache;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::hazards::{Fences, wait_for};
 use crate::backend::{Backend, RegionId, Span};
-use crate::{Error, ErrorKind, Result, format_size};
+use crate::{Error, Result};
 
 /// Spare slots beyond this much go back to the system, unless there is a program's heap.
 const SPARE_BYTES: u64 = 256 << 20;
@@ -45,7 +45,10 @@ pub(super) struct Stock {
 }
 
 struct Slots {
-    limit: usize,
+    page_bytes: u64,
+    limit: u64,
+    /// What of the limit is taken by other things.
+    lent: u64,
     /// Pages that the engine has asked for, less those whose release has run.
     promised: usize,
     being_made: usize,
@@ -58,8 +61,8 @@ struct Slots {
     next_id: u32,
     /// The region of a program's heap. Its pages are never viewed, and seldom mapped in place.
     heap: Option<RegionId>,
-    /// Regions whose home is a file or adopted memory, and so has no slots.
-    outer: FxHashSet<RegionId>,
+    /// The host address of each region that has host pages.
+    regions: FxHashMap<RegionId, u64>,
     makers: Vec<JoinHandle<()>>,
     working_makers: usize,
     /// Set when making ahead has failed, until a slot is made on demand.
@@ -73,7 +76,8 @@ impl Slots {
 
     /// A heap leaves room for one more, which a slot is copied to when it is made mappable.
     fn most(&self) -> usize {
-        self.limit.saturating_sub(self.heap.is_some().into())
+        let pages = self.limit.saturating_sub(self.lent) / self.page_bytes;
+        (pages as usize).saturating_sub(self.heap.is_some().into())
     }
 
     fn needed(&self) -> usize {
@@ -84,7 +88,9 @@ impl Slots {
 impl Stock {
     pub fn new(backend: Arc<dyn Backend>, page_bytes: u64, limit: u64) -> Arc<Self> {
         let slots = Mutex::new(Slots {
-            limit: (limit / page_bytes) as usize,
+            page_bytes,
+            limit,
+            lent: 0,
             promised: 0,
             being_made: 0,
             bound: FxHashMap::default(),
@@ -93,7 +99,7 @@ impl Stock {
             vacant_ids: BTreeSet::new(),
             next_id: 0,
             heap: None,
-            outer: FxHashSet::default(),
+            regions: FxHashMap::default(),
             makers: Vec::new(),
             working_makers: 0,
             exhausted: false,
@@ -109,8 +115,44 @@ impl Stock {
         self.slots.lock().heap = Some(region);
     }
 
-    pub fn add_outer(&self, region: RegionId) {
-        self.slots.lock().outer.insert(region);
+    pub fn add_region(&self, region: RegionId, host_address: u64) {
+        self.slots.lock().regions.insert(region, host_address);
+    }
+
+    /// Takes bytes out of the limit. Returns false if there are too many slots for the rest, until
+    /// queued releases have run and [`shrink`](Self::shrink) is called after their users.
+    pub fn lend(&self, bytes: u64) -> bool {
+        let mut slots = self.slots.lock();
+        slots.lent += bytes;
+        self.made.wait_while(&mut slots, |slots| {
+            slots.being_made > 0 && slots.len() + slots.being_made > slots.most()
+        });
+        slots.promised <= slots.most()
+            && self.trim(&mut slots).is_ok()
+            && slots.len() <= slots.most()
+    }
+
+    pub fn take_back(&self, bytes: u64) {
+        self.slots.lock().lent -= bytes;
+    }
+
+    pub fn users_of_spares(&self) -> Fences {
+        let slots = self.slots.lock();
+        let spares = slots.unused.iter().chain(slots.released.iter().map(|(_, slot)| slot));
+        spares.flat_map(|slot| slot.earlier_users.iter().cloned()).collect()
+    }
+
+    pub fn shrink(&self) -> Result<()> {
+        self.trim(&mut self.slots.lock())
+    }
+
+    /// Where the host can use a page that has a slot.
+    pub fn address(&self, page: Span) -> Option<u64> {
+        let slots = self.slots.lock();
+        match self.backend.host_slots() {
+            Some(backend) => backend.address(slots.bound.get(&page.start)?.id),
+            None => Some(slots.regions.get(&page.region())? + page.offset()),
+        }
     }
 
     fn pages(&self, bytes: u64) -> usize {
@@ -118,11 +160,8 @@ impl Stock {
     }
 
     /// Makes sure that one more page will find a slot.
-    pub fn promise(self: &Arc<Self>, page: Span) -> Result<()> {
+    pub fn promise(self: &Arc<Self>) -> Result<()> {
         let mut slots = self.slots.lock();
-        if slots.promised >= slots.limit && slots.heap != Some(page.region()) {
-            return Err(over_limit(slots.limit as u64 * self.page_bytes));
-        }
         slots.promised += 1;
         while slots.len() < slots.needed() {
             if slots.being_made > 0 {
@@ -211,16 +250,14 @@ impl Stock {
     pub fn bind(&self, span: Span, after: &mut Fences) -> Result<()> {
         for page in span.split(self.page_bytes).map(|part| self.page_of(part)) {
             let mut slots = self.slots.lock();
-            if slots.outer.contains(&page.region()) {
+            if !slots.regions.contains_key(&page.region()) {
                 break;
             }
             if !slots.bound.contains_key(&page.start) {
                 self.attach(&mut slots, page)?;
             }
             let may_be_viewed = slots.heap != Some(page.region());
-            // Without slots, memory never passes from one address to another.
-            let slot = self.backend.host_slots().and(slots.bound.get_mut(&page.start));
-            let Some(slot) = slot else { continue };
+            let Some(slot) = slots.bound.get_mut(&page.start) else { continue };
             slot.earlier_users.retain(|user| !user.has_passed());
             after.extend(slot.earlier_users.iter().cloned());
             if may_be_viewed && !slot.mappable {
@@ -231,7 +268,11 @@ impl Stock {
         Ok(())
     }
 
-    fn attach(&self, slots: &mut Slots, page: Span) -> Result<()> {
+    fn attach(&self, slots: &mut MutexGuard<'_, Slots>, page: Span) -> Result<()> {
+        // The promise was made while the room was still lent.
+        while slots.len() == slots.bound.len() {
+            if slots.being_made > 0 { self.made.wait(slots) } else { self.make_one(slots)? }
+        }
         let slot = match slots.released.pop(&page) {
             Some(own) => own,
             None => {
@@ -251,7 +292,7 @@ impl Stock {
         }
         slots.released.peek_lru().map_or(Ok(()), |(page, _)| self.backend.decommit(*page))?;
         let oldest = slots.released.pop_lru().map(|(_, slot)| slot);
-        oldest.ok_or_else(|| Error::invalid("a host page was used that was never asked for"))
+        oldest.ok_or_else(|| Error::invalid("there is no spare host page"))
     }
 
     /// Lets the slots of `span` be mapped in place. For one that cannot be yet, it waits for `users`.
@@ -283,8 +324,11 @@ impl Stock {
         let mut slots = self.slots.lock();
         slots.promised -= 1;
         if let Some(mut slot) = slots.bound.remove(&page.start) {
-            slot.earlier_users.retain(|user| !last_users.contains(user));
-            slot.earlier_users.extend(last_users.iter().cloned());
+            // Without slots, memory never passes from one address to another.
+            if self.backend.host_slots().is_some() {
+                slot.earlier_users.retain(|user| !last_users.contains(user));
+                slot.earlier_users.extend(last_users.iter().cloned());
+            }
             slots.released.put(page, slot);
         }
         // A slot that cannot be freed now is tried again at the next release.
@@ -324,19 +368,8 @@ impl Stock {
             let slot = slots.released.pop(&page);
             slots.unused.extend(slot);
         }
-        slots.outer.remove(&region);
+        slots.regions.remove(&region);
         slots.heap.take_if(|heap| *heap == region);
         let _ = self.trim(&mut slots);
     }
-}
-
-pub(super) fn over_limit(limit: u64) -> Error {
-    Error::new(
-        ErrorKind::OutOfHostMemory,
-        format!(
-            "the data needs more than the host memory limit of {}; free some buffers, back them \
-             with a file, or raise the limit",
-            format_size(limit)
-        ),
-    )
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::stock::Stock;
 use super::waits::Stopwatch;
 use crate::backend::{Backend, Frame, Quota, Span};
+use crate::disk::Disk;
 use crate::engine::Supply;
 use crate::record::Refusal;
 use crate::{Error, ErrorKind, Result, format_size};
@@ -13,6 +14,15 @@ use crate::{Error, ErrorKind, Result, format_size};
 pub(super) struct Memory {
     pub stock: Arc<Stock>,
     pub pinned: Arc<Quota>,
+    pub disk: Disk,
+}
+
+impl Memory {
+    /// Gives back what a staged frame took.
+    pub fn unstage(&self, bytes: u64) {
+        self.pinned.remove(bytes);
+        self.stock.take_back(bytes);
+    }
 }
 
 /// The supply for one input.
@@ -46,7 +56,7 @@ impl<'a> Machine<'a> {
 
     fn stage(&self, frame: Frame) -> Result<()> {
         let (pinned, bytes) = (&self.memory.pinned, self.page_bytes);
-        if !pinned.take(bytes) {
+        if !pinned.add(bytes) {
             return Err(Error::new(
                 ErrorKind::OutOfHostMemory,
                 format!(
@@ -56,7 +66,14 @@ impl<'a> Machine<'a> {
                 ),
             ));
         }
-        self.backend.create_frame(frame).inspect_err(|_| pinned.give_back(bytes))
+        let made = match self.memory.stock.lend(bytes) {
+            true => self.backend.create_frame(frame),
+            false => Err(Error::new(
+                ErrorKind::OutOfHostMemory,
+                "the host memory limit leaves no room to stage this lease",
+            )),
+        };
+        made.inspect_err(|_| self.memory.unstage(bytes))
     }
 }
 
@@ -67,7 +84,7 @@ impl Supply for Machine<'_> {
         )
     }
 
-    fn host_page(&mut self, page: Span) -> Result<()> {
-        self.answer(|this| this.memory.stock.promise(page))
+    fn host_page(&mut self, _page: Span) -> Result<()> {
+        self.answer(|this| this.memory.stock.promise())
     }
 }

@@ -14,7 +14,7 @@
 //! | Tag | Record | Fields |
 //! | --- | --- | --- |
 //! | 0 | end of the recording | |
-//! | 1 | reserve | region, bytes, kind (0 paged, 1 packed, 2 file, 3 adopted, 4 + device always mapped) |
+//! | 1 | reserve | region, bytes, kind (0 paged, 1 small buffers, 2 file, 3 adopted, 4 + device always mapped) |
 //! | 2 | unreserve | region |
 //! | 3 | open | zigzag ticket difference, location, count, then a span and an access (0 read, 1 write, 2 overwrite) for each |
 //! | 4 | close | zigzag ticket difference |
@@ -28,6 +28,12 @@
 //! | 12 | set budget | device, bytes |
 //! | 13 | invalidate | span, device |
 //! | 14 | refusal, for the next record | which of its requests for memory, from 0; cause (0 device memory, 1 host memory, 2 other) |
+//! | 15 | limit the host | bytes, 1 with a spill file or 0 |
+//! | 16, 17 | borrow, repay host memory | bytes |
+//! | 18 | outcome of a step | its ticket, value (0 failed) |
+//! | 19 | retry writes | |
+//! | 20 | flush | span |
+//! | 21 | reserve for a writable file | region, bytes, 1 if it is new or 0 |
 //! | 30 | open by index | as open; then a count, and a span of length 0 and the bytes asked of its page for each |
 //! | 32 | heap begins | region, host limit, 1 if planned or 0 |
 //! | 33, 34, 35 | heap allocate, free, pin | span |
@@ -71,6 +77,13 @@ mod tag {
     pub const SET_BUDGET: u64 = 12;
     pub const INVALIDATE: u64 = 13;
     pub const REFUSAL: u64 = 14;
+    pub const LIMIT_HOST: u64 = 15;
+    pub const BORROW_HOST: u64 = 16;
+    pub const REPAY_HOST: u64 = 17;
+    pub const OUTCOME: u64 = 18;
+    pub const RETRY_WRITES: u64 = 19;
+    pub const FLUSH: u64 = 20;
+    pub const RESERVE_FILE: u64 = 21;
     pub const OPEN_ROWS: u64 = 30;
     pub const HEAP_BEGIN: u64 = 32;
     pub const HEAP_ALLOCATE: u64 = 33;

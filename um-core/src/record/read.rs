@@ -171,6 +171,20 @@ impl<R: BufRead> Decoder<R> {
                 Input::Advise(span, advice, self.one_of(&[false, true], "advice")?)
             }
             tag::SET_BUDGET => Input::SetBudget(Device(self.number()? as usize), self.number()?),
+            tag::LIMIT_HOST => Input::LimitHost {
+                bytes: self.number()?,
+                spill: self.one_of(&[false, true], "host limit")?,
+            },
+            tag::BORROW_HOST => Input::BorrowHost(self.number()?),
+            tag::REPAY_HOST => Input::RepayHost(self.number()?),
+            tag::OUTCOME => Input::Outcome { ticket: self.number()?, value: self.number()? },
+            tag::RETRY_WRITES => Input::RetryWrites,
+            tag::FLUSH => Input::Flush(self.span()?),
+            tag::RESERVE_FILE => {
+                let (region, bytes) = (self.region()?, self.number()?);
+                let blank = self.one_of(&[false, true], "kind of file")?;
+                Input::Reserve { region, bytes, kind: RegionKind::WritableFile { blank } }
+            }
             tag::INVALIDATE => Input::Invalidate(self.span()?, Device(self.number()? as usize)),
             _ => Input::Heap(self.heap_input(tag)?),
         })

@@ -69,14 +69,17 @@ impl<W: Write> Writer<W> {
     fn input(&mut self, input: &Input) {
         match *input {
             Input::Reserve { region, bytes, kind } => {
-                let kind = match kind {
-                    RegionKind::Paged => 0,
-                    RegionKind::SmallBuffers => 1,
-                    RegionKind::File => 2,
-                    RegionKind::Adopted => 3,
-                    RegionKind::AlwaysMapped(device) => (device.0 as u64).saturating_add(4),
+                let (tag, kind) = match kind {
+                    RegionKind::Paged => (tag::RESERVE, 0),
+                    RegionKind::SmallBuffers => (tag::RESERVE, 1),
+                    RegionKind::File => (tag::RESERVE, 2),
+                    RegionKind::Adopted => (tag::RESERVE, 3),
+                    RegionKind::AlwaysMapped(device) => {
+                        (tag::RESERVE, (device.0 as u64).saturating_add(4))
+                    }
+                    RegionKind::WritableFile { blank } => (tag::RESERVE_FILE, blank.into()),
                 };
-                self.numbers(&[tag::RESERVE, region.0.into(), bytes, kind]);
+                self.numbers(&[tag, region.0.into(), bytes, kind]);
             }
             Input::Unreserve(region) => self.numbers(&[tag::UNRESERVE, region.0.into()]),
             Input::Open { ticket, at, ref ranges } => {
@@ -123,6 +126,14 @@ impl<W: Write> Writer<W> {
             Input::SetBudget(device, bytes) => {
                 self.numbers(&[tag::SET_BUDGET, device.0 as u64, bytes]);
             }
+            Input::LimitHost { bytes, spill } => {
+                self.numbers(&[tag::LIMIT_HOST, bytes, spill.into()])
+            }
+            Input::BorrowHost(bytes) => self.numbers(&[tag::BORROW_HOST, bytes]),
+            Input::RepayHost(bytes) => self.numbers(&[tag::REPAY_HOST, bytes]),
+            Input::Outcome { ticket, value } => self.numbers(&[tag::OUTCOME, ticket, value]),
+            Input::RetryWrites => self.numbers(&[tag::RETRY_WRITES]),
+            Input::Flush(span) => self.spanned(tag::FLUSH, span, &[]),
             Input::Invalidate(span, device) => {
                 self.spanned(tag::INVALIDATE, span, &[device.0 as u64]);
             }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use um_core::backend::{Backing, Frame, Locations, Span, Step};
+use um_core::backend::{Backing, DiskStep, Frame, Locations, Span, Step, Transfer};
 use um_core::engine::Supply;
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
@@ -21,12 +21,43 @@ pub struct Machine {
     pub peer_copies: bool,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
+    /// The spill file and the writable file, by address.
+    pub disk: HashMap<u64, u8>,
+    /// Whether each page's last read or write succeeded.
+    pub outcomes: HashMap<u64, bool>,
+    /// A bit for each coming read or write that fails, round and round.
+    pub disk_failures: u32,
+    /// Whether every write fails.
+    pub only_reads: bool,
 }
 
 impl Machine {
     pub fn frames_on(&self, device: Device) -> u64 {
         self.frames.values().filter(|(frame, _)| frame.device == device && !frame.staged).count()
             as u64
+    }
+
+    pub fn pages_on_host(&self) -> u64 {
+        (self.commits.len() + self.frames.values().filter(|(frame, _)| frame.staged).count()) as u64
+    }
+
+    /// One that fails leaves rubbish where it should have written.
+    fn transfer(&mut self, Transfer { page, parts }: &Transfer, writes: bool) {
+        self.disk_failures = self.disk_failures.rotate_right(1);
+        let succeeds = self.disk_failures & 1 == 0 && !(writes && self.only_reads);
+        self.outcomes.insert(page.start, succeeds);
+        if writes && page.region() != crate::WRITABLE {
+            self.disk.retain(|address, _| address / PAGE != page.start / PAGE);
+        }
+        for address in parts.iter().flat_map(|part| part.start..part.end) {
+            if writes {
+                let byte = *self.byte(Location::Host, address);
+                self.disk.insert(address, if succeeds { byte } else { POISON });
+            } else {
+                let byte = self.disk[&address];
+                *self.byte(Location::Host, address) = if succeeds { byte } else { POISON };
+            }
+        }
     }
 
     pub fn is_mapped(&self, device: Device, address: u64) -> bool {
@@ -36,6 +67,7 @@ impl Machine {
     pub fn holds_nothing(&self) -> bool {
         self.windows.is_empty()
             && self.commits.is_empty()
+            && self.disk.keys().all(|address| address >> 44 == u64::from(crate::WRITABLE.0))
             && self.exposed.is_empty()
             && self.frames.values().all(|(frame, _)| !frame.staged)
     }
@@ -126,6 +158,11 @@ impl Machine {
                 assert!(self.windows.values().all(|used| *used != Backing::Frame(frame)));
                 assert_eq!(self.frames.remove(&frame.id).map(|(made, _)| made), Some(frame));
             }
+            Step::Disk(DiskStep::Write(ref transfer)) => self.transfer(transfer, true),
+            Step::Disk(DiskStep::Read(ref transfer)) => self.transfer(transfer, false),
+            Step::Disk(DiskStep::Free(page)) => {
+                self.disk.retain(|address, _| address / PAGE != page.start / PAGE)
+            }
             Step::ReleaseHost(span) => {
                 let page = pages(span).start;
                 *self.commits.get_mut(&page).unwrap() -= 1;
@@ -137,6 +174,8 @@ impl Machine {
                     );
                     self.commits.remove(&page);
                     self.host.remove(&page);
+                } else {
+                    self.host.insert(page, vec![POISON; PAGE as usize]);
                 }
             }
         }

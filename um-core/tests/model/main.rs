@@ -17,13 +17,15 @@ use um_core::record::{Header, Reader, Refusal, Writer};
 use um_core::{Access, Advice, Device, ErrorKind, Location, Result, prefetch};
 
 const REGION_BYTES: u64 = 9 * PAGE + 5;
-const KINDS: [RegionKind; 5] = [
+const KINDS: [RegionKind; 6] = [
     RegionKind::Paged,
     RegionKind::SmallBuffers,
     RegionKind::File,
     RegionKind::Adopted,
     RegionKind::AlwaysMapped(Device(0)),
+    RegionKind::WritableFile { blank: false },
 ];
+const WRITABLE: RegionId = RegionId(5);
 const ALWAYS: RegionId = RegionId(4);
 const ALWAYS_BYTES: u64 = 2 * PAGE + 3;
 
@@ -53,7 +55,7 @@ enum Op {
 }
 
 fn span() -> impl Strategy<Value = Span> {
-    let region = prop_oneof![4 => Just(0u32), 2 => Just(1), 3 => 2u32..5];
+    let region = prop_oneof![4 => Just(0u32), 2 => Just(1), 3 => 2u32..5, 2 => Just(WRITABLE.0)];
     (region, 0..REGION_BYTES, prop_oneof![0..3u64, 0..2 * PAGE, 0..REGION_BYTES], any::<bool>())
         .prop_map(|(region, start, len, aligned)| {
             let size = if RegionId(region) == ALWAYS { ALWAYS_BYTES } else { REGION_BYTES };
@@ -77,6 +79,7 @@ fn op() -> impl Strategy<Value = Op> {
     let other = prop_oneof![
         (span(), location()).prop_map(|(span, to)| Input::Prefetch(span, to)),
         span().prop_map(Input::Evict),
+        span().prop_map(Input::Flush),
         span().prop_map(Input::Discard),
         (span(), advice, any::<bool>())
             .prop_map(|(span, advice, set)| Input::Advise(span, advice, set)),
@@ -98,6 +101,10 @@ struct Case {
     policy: usize,
     prefetch: usize,
     faults: bool,
+    /// In pages.
+    host_limit: u64,
+    spill: bool,
+    disk_failures: u32,
     ops: Vec<(Op, Option<(u8, ErrorKind)>)>,
 }
 
@@ -115,10 +122,24 @@ fn case() -> impl Strategy<Value = Case> {
         any::<[bool; 2]>(),
         prop::bool::weighted(0.85),
         any::<[u8; 2]>(),
+        (
+            prop_oneof![1 => Just(100), 3 => 4..16u64],
+            any::<bool>(),
+            prop_oneof![Just(0), Just(0x10101), any::<u32>(), Just(u32::MAX)],
+        ),
         ops,
     )
         .prop_map(
-            |(first, second, depth, [peer_copies, faults], in_place, [policy, prefetch], ops)| {
+            |(
+                first,
+                second,
+                depth,
+                [peer_copies, faults],
+                in_place,
+                [policy, prefetch],
+                (host_limit, spill, disk_failures),
+                ops,
+            )| {
                 Case {
                     settings: Settings {
                         budgets: vec![first * PAGE, second * PAGE],
@@ -130,6 +151,9 @@ fn case() -> impl Strategy<Value = Case> {
                     policy: policy.into(),
                     prefetch: prefetch.into(),
                     faults: faults && in_place,
+                    host_limit,
+                    spill,
+                    disk_failures,
                     ops,
                 }
             },
@@ -163,6 +187,7 @@ struct World {
     counter: u64,
     /// Whether a fault has happened, after which every use of a window faults first.
     faulted: bool,
+    host_limit: u64,
 }
 
 impl World {
@@ -177,8 +202,15 @@ impl World {
             recording: Writer::new(Vec::new(), &header).unwrap(),
             counter: 0,
             faulted: false,
+            host_limit: case.host_limit,
         };
         world.machine.peer_copies = case.settings.peer_copies;
+        world.machine.disk_failures = case.disk_failures;
+        world.apply(Input::LimitHost { bytes: case.host_limit * PAGE, spill: case.spill }).unwrap();
+        for address in (0..REGION_BYTES).map(|offset| WRITABLE.span(offset, 0).start) {
+            world.machine.disk.insert(address, address as u8 | 2);
+            world.model.insert(address, address as u8 | 2);
+        }
         for (kind, region) in KINDS.into_iter().zip((0..).map(RegionId)) {
             world.apply(Input::Reserve { region, bytes: REGION_BYTES, kind }).unwrap();
             let span = region.span(0, REGION_BYTES);
@@ -194,7 +226,24 @@ impl World {
         world
     }
 
+    /// Gives an input as the manager does: after the outcomes that are due, until it is not blocked.
     fn apply(&mut self, input: Input) -> Result<()> {
+        for _ in 0..200 {
+            while let Some(due) = self.engine.due_before(&input) {
+                let value = self.machine.outcomes[&due.page.start].into();
+                let planned = self.machine.refuse;
+                self.apply_once(Input::Outcome { ticket: due.ticket, value }).unwrap();
+                self.machine.refuse = planned;
+            }
+            let outcome = self.apply_once(input.clone());
+            if !self.engine.is_blocked() {
+                return outcome.inspect_err(|_| self.apply_once(Input::RetryWrites).unwrap());
+            }
+        }
+        panic!("{input:?} is blocked for good");
+    }
+
+    fn apply_once(&mut self, input: Input) -> Result<()> {
         let planned = self.machine.refuse;
         let mut recorded = Recorded { machine: &mut self.machine, asked: 0, refusals: Vec::new() };
         let outcome = self.engine.apply(&input, &mut recorded);
@@ -207,6 +256,7 @@ impl World {
         for device in [Device(0), Device(1)] {
             assert!(self.machine.frames_on(device) * PAGE <= self.engine.budget(device).unwrap());
         }
+        assert!(self.machine.pages_on_host() <= self.host_limit);
         outcome.map(drop)
     }
 
@@ -239,8 +289,13 @@ impl World {
     /// Checks a range as its holder sees it, and writes to it if asked.
     fn touch(&mut self, at: Location, span: Span, write: bool) {
         for page in span.split(PAGE) {
-            if self.faulted && at != Location::Host {
-                self.fault(page.start, at, write, true).unwrap();
+            if self.faulted
+                && at != Location::Host
+                && let Err(error) = self.fault(page.start, at, write, true)
+            {
+                let of_disk = error.kind() == ErrorKind::Io && self.machine.disk_failures != 0;
+                assert!(self.host_limit < 100 || of_disk, "{error}");
+                continue;
             }
             for address in page.start..page.end {
                 assert_eq!(
@@ -285,7 +340,11 @@ impl World {
                     self.apply(Input::Close(ticket)).unwrap();
                 }
             }
-            Op::Raw(by, address, write) if faults && address >> 44 <= 2 - u64::from(write) => {
+            Op::Raw(by, address, write)
+                if faults
+                    && (address >> 44 <= 2 - u64::from(write)
+                        || RegionId::of(address) == WRITABLE) =>
+            {
                 let shown = self.machine.exposed.get(&(address / PAGE));
                 let allowed =
                     shown.is_some_and(|(_, to, writable)| to.contains(by) && (*writable || !write));
@@ -311,14 +370,20 @@ impl World {
                     self.erase(span);
                 }
             }
-            Op::Other(input) => {
-                if let (Ok(()), Input::Discard(span)) = (self.apply(input.clone()), input) {
-                    self.erase(span);
-                }
-            }
+            Op::Other(input) => match (self.apply(input.clone()), input) {
+                (Ok(()), Input::Discard(span)) => self.erase(span),
+                (Ok(()), Input::Flush(span)) => self.assert_in_file(span),
+                _ => {}
+            },
             _ => {}
         }
         self.machine.refuse = None;
+    }
+
+    fn assert_in_file(&self, span: Span) {
+        for address in span.start..span.end {
+            assert_eq!(self.expected(address), self.machine.disk[&address], "file {address:#x}");
+        }
     }
 
     /// What must hold between inputs, with no help from the engine.
@@ -357,12 +422,39 @@ impl World {
         for (ticket, ..) in std::mem::take(&mut self.open) {
             self.apply(Input::Close(ticket)).unwrap();
         }
-        for region in (0..5).map(RegionId) {
-            let span = region.span(0, if region == ALWAYS { ALWAYS_BYTES } else { REGION_BYTES });
-            let ranges = Ranges::from_elem((span, Access::Read), 1);
-            self.apply(Input::Open { ticket: 0, at: Location::Host, ranges }).unwrap();
-            self.touch(Location::Host, span, false);
-            self.apply(Input::Close(0)).unwrap();
+        // Whatever was accepted can be read, even while no write to the disk succeeds. A fault cannot
+        // be refused, so it may have taken the last spare page, and so may a pin.
+        (self.machine.disk_failures, self.machine.only_reads) = (0, !self.faulted);
+        let whole = |region: RegionId| {
+            if region == ALWAYS {
+                ALWAYS.span(0, ALWAYS_BYTES)
+            } else {
+                region.span(0, REGION_BYTES)
+            }
+        };
+        let regions = (0..KINDS.len() as u32).map(RegionId);
+        for (region, device) in regions.clone().flat_map(|region| [(region, 0), (region, 1)]) {
+            let _ = self.apply(Input::Advise(whole(region), Advice::Pin(Device(device)), false));
+        }
+        for page in regions.clone().flat_map(|region| whole(region).split(PAGE)) {
+            let ranges = Ranges::from_elem((page, Access::Read), 1);
+            let open = Input::Open { ticket: 0, at: Location::Host, ranges };
+            // The first try may meet a read that failed earlier.
+            match self.apply(open.clone()).or_else(|_| self.apply(open)) {
+                Err(error) => assert!(self.faulted && !case.spill, "{page:?}: {error}"),
+                Ok(()) => {
+                    self.touch(Location::Host, page, false);
+                    self.apply(Input::Close(0)).unwrap();
+                }
+            }
+        }
+        self.machine.only_reads = false;
+        for region in regions {
+            if region == WRITABLE {
+                let flush = Input::Flush(whole(region));
+                self.apply(flush.clone()).or_else(|_| self.apply(flush)).unwrap();
+                self.assert_in_file(whole(region));
+            }
             self.apply(Input::Unreserve(region)).unwrap();
         }
         let stats = self.engine.stats();

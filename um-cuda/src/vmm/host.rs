@@ -128,10 +128,14 @@ impl HostSlots for CudaBackend {
         self.host.table.lock().attached.insert(page.start, slot);
     }
 
+    fn address(&self, slot: u32) -> Option<u64> {
+        self.host.table.lock().slots.get(&slot).map(Slot::address)
+    }
+
     fn make_mappable(&self, id: u32) -> Result<()> {
         let _current = self.enter()?;
         let new = self.host.maker.make(id, true)?;
-        let old = self.host.table.lock().slots.get(&id).map(Slot::address);
+        let old = self.address(id);
         let old = old.ok_or_else(|| Error::invalid(format!("there is no host slot {id}")))?;
         let bytes = self.page_bytes as usize;
         // SAFETY: both are whole slots, and nothing else is using either.

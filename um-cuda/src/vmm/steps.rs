@@ -63,6 +63,7 @@ impl CudaBackend {
             | Step::Regrant { .. }
             | Step::Expose { .. }
             | Step::Conceal { .. }
+            | Step::Disk(_)
             | Step::ReleaseHost(_) => Err(Error::new(
                 ErrorKind::Unsupported,
                 format!("the cuda back end has no {step:?}"),

@@ -200,8 +200,10 @@ fn run_as_code(mode: Mode) {
 
 fn past_the_host_limit(mode: Mode) {
     let manager = manager(mode.options(), Config { host_limit: 4 * PAGE as u64, ..config() });
-    let buffer = manager.alloc(5 * WORDS).unwrap();
-    (0..5).for_each(|page| Raw::of(&buffer).set(page * WORDS, 1));
+    // A fault cannot be refused, so pages first make way by moving to frames.
+    let pages = 5 + manager.budget(um_core::Device(0)).unwrap() as usize / PAGE;
+    let buffer = manager.alloc(pages * WORDS).unwrap();
+    (0..pages).for_each(|page| Raw::of(&buffer).set(page * WORDS, 1));
 }
 
 fn policy_touches_managed_memory(mode: Mode) {

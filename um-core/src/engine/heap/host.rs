@@ -52,7 +52,7 @@ impl Engine {
         }
         let copies = self.heap.pages.iter().copied().filter(|&page| {
             // A page that has only just got its frame may not have been filled.
-            let unfilled = |(_, content): (_, &Content)| !content.at.contains(DEVICE.into());
+            let unfilled = |(_, content): (_, &Content)| !content.at.contains(DEVICE);
             self.table[page].has_host_page
                 && self.slot(page, DEVICE).state.is_resident()
                 && !self.content.stored(self.page_span(page)).any(unfilled)

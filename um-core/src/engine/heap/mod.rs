@@ -85,6 +85,10 @@ impl Heap {
         (self.span.start..self.span.end).contains(&address)
     }
 
+    pub fn exists(&self) -> bool {
+        !self.span.is_empty()
+    }
+
     pub fn is_region(&self, region: RegionId) -> bool {
         !self.span.is_empty() && self.span.region() == region
     }

@@ -1,0 +1,234 @@
+//! Spilling to disk, on a disk that works and on one that does not.
+
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use um::{Builder, ErrorKind, Location, ManagedSlice, Stream};
+
+use crate::harness::*;
+
+cases! {
+    data_outgrows_the_budget_and_the_host: EXACT,
+    a_steady_sweep_reads_ahead_and_keeps_part_on_the_host: EXACT,
+    a_lease_may_exceed_the_host: EXACT,
+    a_spilling_run_replays_with_its_counts: EXACT,
+    raw_pointers_reach_spilled_pages: EXACT | UNIFIED,
+    the_file_is_private_and_has_no_name: EXACT,
+    a_full_disk_loses_nothing_and_work_goes_on: EXACT,
+    each_write_and_read_fails_in_turn: EXACT,
+    a_damaged_page_is_detected: EXACT,
+    settings_that_cannot_spill_are_refused: ANY,
+}
+
+const HOST: usize = 24;
+/// Four times the budget and the host together.
+const PAGES: usize = 4 * (FRAMES + HOST);
+
+fn spilling(rig: &Rig, disk: &Disk) -> Builder {
+    rig.builder(FRAMES).host_limit(rig.bytes(HOST)).spill_dir(disk.path())
+}
+
+fn data_outgrows_the_budget_and_the_host(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk))?;
+    let (mut buffer, mut items) = rig.filled(&manager, PAGES)?;
+    (0..2).try_for_each(|_| rig.sweep(&mut buffer, 1, &stream))?;
+    add_to(&mut items, 2);
+    rig.assert_kernels_see(&buffer, &items, 2, &stream);
+    buffer.evict(..)?;
+    buffer.prefetch(.., Location::Host)?;
+    assert_same(&buffer.try_clone()?.to_vec()?, &items);
+    assert!(manager.stats().host_bytes <= rig.bytes(HOST));
+    if rig.has(needs::STAND_IN) {
+        assert!(rig.driver().pinned_memory().peak <= rig.bytes(HOST));
+    }
+    drop(buffer);
+    manager.synchronize()?;
+    assert!(disk.spill_file().unwrap().metadata()?.blocks() * 512 <= rig.bytes(2));
+    Ok(())
+}
+
+fn a_steady_sweep_reads_ahead_and_keeps_part_on_the_host(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk))?;
+    let (mut buffer, _) = rig.filled(&manager, PAGES)?;
+    (0..4).try_for_each(|_| rig.sweep(&mut buffer, 1, &stream))?;
+    let before = manager.stats();
+    rig.sweep(&mut buffer, 1, &stream)?;
+    let after = manager.stats();
+    let most = rig.bytes(PAGES - FRAMES / 2 - HOST / 3);
+    assert!(after.bytes_from_disk - before.bytes_from_disk <= most, "{before:?} {after:?}");
+    assert!(after.bytes_to_disk - before.bytes_to_disk <= most, "{before:?} {after:?}");
+    assert_eq!((after.requests - before.requests, after.faults), (PAGES as u64, before.faults));
+    // What is only read is written no more.
+    (0..2).try_for_each(|_| rig.touch(&buffer, &stream))?;
+    let written = manager.stats().bytes_to_disk;
+    rig.touch(&buffer, &stream)?;
+    assert_eq!(manager.stats().bytes_to_disk, written);
+    Ok(())
+}
+
+fn a_lease_may_exceed_the_host(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(4)))?;
+    let (mut buffer, mut items) = rig.filled(&manager, 3 * FRAMES)?;
+    for first in [0, FRAMES, 2 * FRAMES, 0] {
+        let range = rig.pages(first..first + FRAMES);
+        rig.add(&mut buffer.lease_mut(range.clone(), &stream)?, 1)?;
+        add_to(&mut items[range], 1);
+    }
+    assert_fails(buffer.read(..), ErrorKind::OutOfHostMemory, "smaller ranges");
+    assert_same(&buffer.to_vec()?, &items);
+    Ok(())
+}
+
+fn a_spilling_run_replays_with_its_counts(rig: &Rig) -> Outcome {
+    let run = |builder: Builder| -> Outcome<um::Stats> {
+        let (manager, stream) = rig.start(builder)?;
+        let (mut buffer, _) = rig.filled(&manager, 2 * (FRAMES + HOST))?;
+        (0..2).try_for_each(|_| rig.sweep(&mut buffer, 1, &stream))?;
+        (0..HOST).try_for_each(|page| buffer.read(rig.pages(page..page + 1)).map(drop))?;
+        manager.finish_recording()?;
+        let mut stats = manager.stats();
+        stats.host_bytes = 0;
+        Ok(stats)
+    };
+    let (disk, recording) = (Disk::new(), rig.file(0, &[])?);
+    let stats = run(spilling(rig, &disk).record(recording.path()))?;
+    assert!(stats.bytes_from_disk > rig.bytes(HOST));
+    assert_eq!(super::counts::replay(recording.path())?, stats);
+    if !rig.target.is_real() {
+        assert_eq!(run(spilling(rig, &disk).backend(um::Backend::Sim))?, stats);
+    }
+    Ok(())
+}
+
+fn raw_pointers_reach_spilled_pages(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk))?;
+    let (buffer, mut items) = rig.filled(&manager, PAGES)?;
+    let (start, len) = (buffer.unified_ptr()?, buffer.len());
+    // SAFETY: the kernel has ended before the host uses the buffer, and nothing else does.
+    unsafe {
+        rig.kernels.launch(Kernel::Add, &stream, [start as u64, start as u64, len as u64, 1])?;
+        stream.synchronize()?;
+        add_to(std::slice::from_raw_parts_mut(start, len), 2);
+    }
+    add_to(&mut items, 3);
+    assert_same(&buffer.to_vec()?, &items);
+    Ok(())
+}
+
+fn the_file_is_private_and_has_no_name(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let buffer = rig.filled(&spilling(rig, &disk).build()?, 2 * HOST)?;
+    let found = disk.spill_file().unwrap().metadata()?;
+    assert!(found.len() >= rig.bytes(HOST) && found.mode() & 0o777 == 0o600, "{found:?}");
+    assert_eq!(std::fs::read_dir(disk.path())?.count(), 0);
+    drop(buffer);
+    assert!(disk.spill_file().is_none());
+    Ok(())
+}
+
+/// Adds 1 to the pages from `first` on. Returns the page that failed, with the error.
+fn sweep_from(
+    rig: &Rig,
+    buffer: &mut ManagedSlice<u64>,
+    first: usize,
+    stream: &Stream,
+) -> Option<(usize, um::Error)> {
+    (first..buffer.len() / rig.page).find_map(|page| {
+        let lease = buffer.lease_mut(rig.pages(page..page + 1), stream);
+        lease.and_then(|mut lease| rig.add(&mut lease, 1)).err().map(|error| (page, error))
+    })
+}
+
+fn a_full_disk_loses_nothing_and_work_goes_on(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk))?;
+    let (mut other, mut other_items) = rig.filled(&manager, 1)?;
+    let (old, old_items) = rig.filled(&manager, 2 * HOST)?;
+    let mut buffer = manager.alloc::<u64>(PAGES * rig.page)?;
+    rig.sweep(&mut other, 1, &stream)?;
+    disk.behaviour().full = true;
+    let (accepted, error) = sweep_from(rig, &mut buffer, 0, &stream).unwrap();
+    assert_fails(Err::<(), _>(error.clone()), ErrorKind::Io, disk.name());
+    assert!(error.to_string().contains("No space left"), "{error}");
+
+    assert_same(&old.to_vec()?, &old_items);
+    assert_same(&buffer.slice(rig.pages(0..accepted))?.to_vec()?, &vec![1; accepted * rig.page]);
+    rig.sweep(&mut other, 1, &stream)?;
+    disk.behaviour().full = false;
+    assert!(sweep_from(rig, &mut buffer, accepted, &stream).is_none());
+    assert_same(&buffer.to_vec()?, &vec![1; PAGES * rig.page]);
+    add_to(&mut other_items, 2);
+    assert_holds(&other, &other_items);
+    Ok(())
+}
+
+/// One failure is hidden by a second try, for a spill file and for a writable one.
+fn each_write_and_read_fails_in_turn(rig: &Rig) -> Outcome {
+    const EACH: usize = 11;
+    let scenario = |failing_write, short_read| -> Outcome<(u64, u64)> {
+        let disk = Disk::new();
+        let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(4)))?;
+        let (path, mut items) = (disk.path().join("data"), pattern(EACH * rig.page, rig.tick()));
+        let mut buffers =
+            [manager.alloc(items.len())?, manager.create_file(&path, &[], items.len())?];
+        *disk.behaviour() = Behaviour { failing_write, short_read, ..Behaviour::default() };
+        buffers.iter_mut().try_for_each(|buffer| buffer.copy_from_slice(&items))?;
+        buffers.iter_mut().try_for_each(|buffer| rig.sweep(buffer, 1, &stream))?;
+        add_to(&mut items, 1);
+        buffers[1].flush()?;
+        assert!(std::fs::read(&path)? == bytemuck::cast_slice::<_, u8>(&items));
+        buffers
+            .iter()
+            .try_for_each(|buffer| buffer.to_vec().map(|found| assert_same(&found, &items)))?;
+        drop((buffers, stream, manager));
+        rig.assert_clean();
+        let behaviour = disk.behaviour();
+        Ok((behaviour.writes, behaviour.reads))
+    };
+    let (writes, reads) = scenario(None, None)?;
+    assert!(writes > 2 * EACH as u64 && reads > EACH as u64);
+    let every = rig.target.name == "sim" || std::env::var_os("UM_INJECT_ALL").is_some();
+    let stride = if every { 1 } else { 9 };
+    (1..=writes).step_by(stride).try_for_each(|nth| scenario(Some(nth), None).map(drop))?;
+    (1..=reads).step_by(stride).try_for_each(|nth| scenario(None, Some(nth)).map(drop))
+}
+
+fn a_damaged_page_is_detected(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk))?;
+    let (mut buffer, items) = rig.filled(&manager, 3 * HOST)?;
+    let (file, mut byte) = (disk.spill_file().unwrap(), [0]);
+    file.read_exact_at(&mut byte, 100)?;
+    file.write_all_at(&[byte[0] ^ 4], 100)?;
+    let page =
+        |buffer: &ManagedSlice<u64>, page: usize| buffer.slice(rig.pages(page..page + 1))?.to_vec();
+    let damaged: Vec<usize> = (0..3 * HOST).filter(|at| page(&buffer, *at).is_err()).collect();
+    let &[damaged] = &damaged[..] else { panic!("{damaged:?}") };
+    assert_fails(page(&buffer, damaged), ErrorKind::Io, "is damaged");
+    assert_fails(
+        buffer.lease_mut(rig.pages(damaged..damaged + 1), &stream),
+        ErrorKind::Io,
+        disk.name(),
+    );
+    file.write_all_at(&byte, 100)?;
+    assert_same(&buffer.to_vec()?, &items);
+    file.set_len(0)?;
+    assert_fails(buffer.to_vec(), ErrorKind::Io, "cannot read the spill file");
+    // A page that is overwritten is not read.
+    rig.add(&mut buffer.lease_overwrite(rig.pages(0..2), &stream)?, 5)?;
+    assert_holds(&*buffer.slice(rig.pages(0..2))?, &vec![5; 2 * rig.page]);
+    Ok(())
+}
+
+fn settings_that_cannot_spill_are_refused(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let missing = spilling(rig, &disk).spill_dir(disk.path().join("missing"));
+    assert_fails(missing.build(), ErrorKind::InvalidInput, "missing");
+    let cramped = spilling(rig, &disk).host_limit(rig.bytes(3)).build();
+    let why = if rig.has(needs::EXACT) { "too small to spill" } else { "cannot spill" };
+    assert_fails(cramped, ErrorKind::InvalidInput, why);
+    Ok(())
+}

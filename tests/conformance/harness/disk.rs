@@ -1,0 +1,115 @@
+//! A folder whose disk can fill up and fail.
+//!
+//! This program's own `pwrite64` and `pread64` come before the C library's. They pass every call on,
+//! except on the files in such a folder.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use libc::{c_int, c_void, off64_t, ssize_t};
+use parking_lot::{Mutex, MutexGuard};
+use tempfile::TempDir;
+
+/// What the disk does, and what it has been asked.
+#[derive(Default)]
+pub struct Behaviour {
+    pub writes: u64,
+    pub reads: u64,
+    /// The count of writes at which one fails, with half of it done.
+    pub failing_write: Option<u64>,
+    /// The count of reads at which one finds the end of the file.
+    pub short_read: Option<u64>,
+    /// Whether every write is refused for lack of space.
+    pub full: bool,
+}
+
+static DISKS: Mutex<Vec<(PathBuf, Arc<Mutex<Behaviour>>)>> = Mutex::new(Vec::new());
+
+pub struct Disk {
+    folder: TempDir,
+    behaviour: Arc<Mutex<Behaviour>>,
+}
+
+impl Disk {
+    pub fn new() -> Self {
+        // Each write waits for the device, which for small pages on a real disk takes long.
+        let in_memory = TempDir::new_in("/dev/shm").ok().filter(|_| !super::on_real_card());
+        let folder = in_memory.unwrap_or_else(|| TempDir::new().unwrap());
+        let disk = Self { folder, behaviour: Arc::default() };
+        DISKS.lock().push((disk.path().canonicalize().unwrap(), disk.behaviour.clone()));
+        disk
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn name(&self) -> &str {
+        self.path().to_str().unwrap()
+    }
+
+    pub fn behaviour(&self) -> MutexGuard<'_, Behaviour> {
+        self.behaviour.lock()
+    }
+
+    /// The file with no name that this process has open in the folder.
+    pub fn spill_file(&self) -> Option<File> {
+        let folder = self.path().canonicalize().unwrap();
+        let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|entry| entry.path());
+        let inside = open.filter(|link| link.read_link().is_ok_and(|to| to.starts_with(&folder)));
+        let files = inside.flat_map(|link| File::options().read(true).write(true).open(link));
+        files.into_iter().find(|file| file.metadata().unwrap().nlink() == 0)
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        DISKS.lock().retain(|(_, behaviour)| !Arc::ptr_eq(behaviour, &self.behaviour));
+    }
+}
+
+fn behaviour_of(file: c_int) -> Option<Arc<Mutex<Behaviour>>> {
+    let path = std::fs::read_link(format!("/proc/self/fd/{file}")).ok()?;
+    DISKS.lock().iter().find(|(folder, _)| path.starts_with(folder)).map(|disk| disk.1.clone())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pwrite64(
+    file: c_int,
+    from: *const c_void,
+    len: usize,
+    at: off64_t,
+) -> ssize_t {
+    let (mut len, mut error) = (len, None);
+    if let Some(behaviour) = behaviour_of(file) {
+        let mut behaviour = behaviour.lock();
+        behaviour.writes += 1;
+        if behaviour.full {
+            (len, error) = (0, Some(libc::ENOSPC));
+        } else if behaviour.failing_write == Some(behaviour.writes) {
+            (len, error) = (len / 2, Some(libc::EIO));
+        }
+    }
+    // SAFETY: these are the caller's arguments, or less of its buffer, and `errno` is this thread's.
+    unsafe {
+        let written = libc::syscall(libc::SYS_pwrite64, file, from, len, at) as ssize_t;
+        error.inspect(|code| *libc::__errno_location() = *code).map_or(written, |_| -1)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pread64(file: c_int, to: *mut c_void, len: usize, at: off64_t) -> ssize_t {
+    let is_short = behaviour_of(file).is_some_and(|behaviour| {
+        let mut behaviour = behaviour.lock();
+        behaviour.reads += 1;
+        behaviour.short_read == Some(behaviour.reads)
+    });
+    // SAFETY: these are the caller's arguments.
+    if is_short {
+        0
+    } else {
+        unsafe { libc::syscall(libc::SYS_pread64, file, to, len, at) as ssize_t }
+    }
+}

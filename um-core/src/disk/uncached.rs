@@ -1,0 +1,35 @@
+//! Reads and writes that leave nothing in the system's cache, which would hold memory past the limit.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+/// Waits until the disk has these bytes, so that a failure shows while their source still exists.
+pub(super) fn write_out(file: &File, bytes: Range<u64>) -> io::Result<()> {
+    let all = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    let len = bytes.end - bytes.start;
+    // SAFETY: the call takes no pointer.
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), bytes.start as _, len as _, all) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    evict(file, bytes);
+    Ok(())
+}
+
+pub(super) fn evict(file: &File, bytes: Range<u64>) {
+    advise(file, bytes, libc::POSIX_FADV_DONTNEED);
+}
+
+/// The engine reads ahead itself.
+pub(super) fn read_no_further(file: &File) {
+    advise(file, 0..0, libc::POSIX_FADV_RANDOM);
+}
+
+fn advise(file: &File, bytes: Range<u64>, advice: i32) {
+    let len = bytes.end - bytes.start;
+    // SAFETY: the call takes no pointer, and changes no content.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), bytes.start as _, len as _, advice) };
+}
