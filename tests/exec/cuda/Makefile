@@ -6,7 +6,7 @@ FLAGS = -std=c++17 -O2 -arch=$(ARCH)
 
 # These are built twice, so that every call is also made in its per-thread-stream form.
 TWICE = allocation copies launches graphs
-ONCE = main pointers textures thrust
+ONCE = main contexts pointers textures thrust
 OBJECTS = $(patsubst %,$(BUILD)/%.o,$(ONCE) $(TWICE) $(TWICE:=-per-thread))
 
 $(BUILD)/programs: $(OBJECTS)

@@ -31,6 +31,8 @@ struct Refused : std::runtime_error {
 std::map<std::string, void (*)()> &programs();
 // Uses 192 MiB of other allocations, and waits for the device.
 void churn();
+// After a reset has freed those allocations.
+void replace_ballast();
 // The other end of the program `ipc`.
 void add_one_to_shared(const std::string &handle_in_hex);
 

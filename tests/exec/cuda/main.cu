@@ -50,6 +50,11 @@ void churn() {
   OK(cudaDeviceSynchronize());
 }
 
+void replace_ballast() {
+  for (auto &buffer : ballast->all) buffer.handle = nullptr;
+  *ballast = Ballast();
+}
+
 int main(int count, char **arguments) {
   std::vector<std::string> names(arguments + 1, arguments + count);
   if (names.empty() || names[0] == "--list") {

@@ -7,7 +7,7 @@
 /* A device address or a handle. */
 typedef uint64_t u64;
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NOT_SUPPORTED = 801 };
 enum { HOST = 1, DEVICE = 2, UNIFIED = 4 };
 enum { PER_THREAD_STREAM = 2 };
 
@@ -69,7 +69,12 @@ typedef struct {
 #define CALLS(X)                                                                                 \
     X(cuInit, "", "", unsigned)                                                                  \
     X(cuDevicePrimaryCtxRetain, "", "", u64 *, int)                                              \
+    X(cuDevicePrimaryCtxReset, "_v2", "", int)                                                   \
+    X(cuCtxCreate, "_v4", "", u64 *, const void *, unsigned, int)                                \
+    X(cuCtxDestroy, "_v2", "", u64)                                                              \
     X(cuCtxSetCurrent, "", "", u64)                                                              \
+    X(cuIpcGetMemHandle, "", "", u64 *, u64)                                                     \
+    X(cuStreamWaitValue32, "_v2", "_ptsz", u64, u64, unsigned, unsigned)                         \
     X(cuCtxSynchronize, "", "", u64)                                                             \
     X(cuStreamCreate, "", "", u64 *, unsigned)                                                   \
     X(cuStreamDestroy, "_v2", "", u64)                                                           \

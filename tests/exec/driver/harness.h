@@ -69,5 +69,7 @@ u64 new_stream(void);
 void order(u64 earlier, u64 later);
 /* Uses 6 MiB of other allocations, and waits for the device. */
 void churn(void);
+/* After a reset: forgets the memory and the module, and makes the module and the ballast anew. */
+void start_again(void);
 /* Drops the stand-in's complaints about calls that were wrong on purpose. */
 void forgive(void);

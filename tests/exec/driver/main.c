@@ -161,12 +161,22 @@ static const char *take_violations(void) {
 
 void forgive(void) { take_violations(); }
 
+static void make_ballast(void) {
+    for (word n = 0; n < BALLAST; n++) ballast[n] = buffer(BALLAST_SEED + n), ballast_touches[n] = 0;
+}
+
+void start_again(void) {
+    left_over_count = 0;
+    OK(cu.cuModuleLoadData(&module, ""));
+    make_ballast();
+}
+
 static void run(const char *name) {
     size_t at = 0;
     running = name;
     while (at < program_count && strcmp(programs[at].name, name)) at++;
     REQUIRE(at < program_count);
-    for (word n = 0; n < BALLAST; n++) ballast[n] = buffer(BALLAST_SEED + n), ballast_touches[n] = 0;
+    make_ballast();
     programs[at].run();
     /* A write through a stale address would most likely land here. */
     for (word n = 0; n < BALLAST; n++) EXPECT(ballast[n], WORDS, noise(BALLAST_SEED + n, i) + ballast_touches[n]);

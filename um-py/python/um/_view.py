@@ -56,6 +56,7 @@ class View(np.lib.mixins.NDArrayOperatorsMixin):
         def plain(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(value.numpy() if isinstance(value, View) else value for value in values)
 
+        options = dict(zip(options, plain(tuple(options.values())), strict=True))
         outputs = options.get("out", ())
         if outputs:
             options["out"] = plain(outputs)

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use super::abi::Out;
+use super::space::{Holder, Kind};
 use super::{Driver, Outcome, State, queue};
 use crate::Code;
 
@@ -94,12 +95,35 @@ pub(super) fn destroy(d: &mut Driver, handle: u64) -> Outcome {
     if d.context(handle)?.primary {
         return d.refuse(Code::INVALID_CONTEXT, "cuCtxDestroy of a primary context");
     }
-    queue::finish_all(d, Some(handle));
+    empty(d, handle);
     d.contexts.remove(&handle);
     if current() == handle {
         CURRENT.set(below());
     }
     Ok(())
+}
+
+pub(super) fn reset_primary(d: &mut Driver, device: i32) -> Outcome {
+    let handle = primary_handle(d.device(device)?);
+    empty(d, handle);
+    d.contexts.entry(handle).and_modify(|context| _ = context.survives_reset());
+    Ok(())
+}
+
+/// Ends all that a context owns. Pools' memory and mappings belong to the device, and stay.
+fn empty(d: &mut Driver, context: u64) {
+    queue::finish_all(d, Some(context));
+    let outlives = |kind: &Kind| {
+        matches!(kind, Kind::Mapped(_) | Kind::Device { holder: Holder::Pool(_), .. })
+    };
+    let areas =
+        d.memory.areas.values().filter(|area| area.context == context && !outlives(&area.kind));
+    for start in areas.map(|area| area.range.start).collect::<Vec<_>>() {
+        d.memory.remove(start);
+        d.variables.retain(|_, address| *address != start);
+    }
+    d.programs.unload_from(context);
+    d.end_streams_and_events(context);
 }
 
 fn below() -> u64 {

@@ -52,6 +52,7 @@ fn without_context(t: &mut Table) {
     t.add("cuDeviceCanAccessPeer", device::can_access_peer);
     t.add("cuDevicePrimaryCtxRetain", context::retain_primary);
     t.add("cuDevicePrimaryCtxRelease_v2", context::release_primary).since = 11000;
+    t.add("cuDevicePrimaryCtxReset_v2", context::reset_primary).since = 11000;
     t.add("cuDevicePrimaryCtxGetState", context::primary_state);
     t.add("cuCtxCreate_v2", context::create);
     t.add("cuCtxCreate_v3", |d: &mut Driver, out, _: u64, _: i32, flags, device| {
@@ -104,6 +105,7 @@ fn ordering(t: &mut Table) {
     t.add("cuStreamQuery", stream::query);
     t.add("cuStreamSynchronize", stream::synchronize);
     t.add("cuStreamWaitEvent", stream::wait_event);
+    t.add("cuStreamWaitValue32_v2", stream::wait_value).since = 11070;
     t.add("cuLaunchHostFunc", stream::host_function);
 
     t.add("cuEventCreate", stream::create_event);
@@ -256,6 +258,7 @@ fn allocation(t: &mut Table) {
     t.add("cuMemFree_v2", memory::free);
     t.add("cuMemAllocPitch_v2", memory::alloc_pitched);
     t.add("cuMemGetAddressRange_v2", pointer::range);
+    t.add("cuIpcGetMemHandle", pointer::ipc_handle);
     t.add("cuMemHostAlloc", memory::host_alloc);
     t.add("cuMemAllocHost_v2", |d: &mut Driver, out, bytes| memory::host_alloc(d, out, bytes, 0));
     t.add("cuMemFreeHost", memory::free_host);

@@ -22,6 +22,13 @@ pub(crate) struct Programs {
     functions: BTreeMap<u64, Function>,
 }
 
+impl Programs {
+    pub(super) fn unload_from(&mut self, context: u64) {
+        self.modules.retain(|_, owner| *owner != Some(context));
+        self.functions.retain(|_, function| function.context != Some(context));
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub(super) struct Function {
     pub module: u64,

@@ -62,7 +62,9 @@ pub(super) enum News {
 
 #[derive(Default)]
 pub(super) struct Order {
+    /// What the host has seen finish, and what has really started.
     pub host: Clock,
+    pub ran: Clock,
     slots: Vec<Slot>,
 }
 

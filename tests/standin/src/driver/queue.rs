@@ -4,13 +4,14 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, MutexGuard};
 
 use super::copy::Transfer;
 use super::kernel::Launch;
 use super::order::{Actor, Clock, News, Stamp};
+use super::space::Agent;
 use super::{Driver, Outcome, State};
 use crate::Code;
 
@@ -110,6 +111,7 @@ pub(super) enum Work {
     Free(u64),
     Attach { address: u64, scope: super::managed::Scope },
     Migrate { range: Range<u64>, to: Option<i32> },
+    AwaitValue { address: u64, value: u32 },
     Kernel(Launch),
     HostFunction(HostCall),
 }
@@ -211,12 +213,36 @@ impl State {
         self.contexts.get(&context).ok_or(Code::CONTEXT_IS_DESTROYED)?.health()
     }
 
-    /// A host function may have waited for whatever the host has seen.
-    fn follow_host(&mut self, function: &Actor) {
+    pub(super) fn word_at(&self, address: u64, stream: u64) -> Option<u32> {
+        let agent = Agent::Engine(self.stream_device(stream));
+        let word = self.translate(address..address + 4, agent, false).ok()?.pop()?;
+        // SAFETY: these four bytes are readable.
+        Some(unsafe { (word.start as *const u32).read_volatile() })
+    }
+
+    /// Whether a stream's first work is a wait for a value that is not there yet.
+    fn awaits_value(&self, id: u64) -> bool {
+        let (stream, word) = (&self.streams[&id], |address| self.word_at(address, id));
+        matches!(stream.queue[0].work, Some(Work::AwaitValue { address, value })
+            if self.health(stream.context).is_ok() && word(address) != Some(value))
+    }
+
+    /// The streams whose first work could start now.
+    fn ready_streams(&self) -> impl Iterator<Item = (u64, &Stream)> {
+        let is_ready =
+            |op: &Op| op.work.is_some() && op.after.iter().all(|point| self.has_passed(*point));
+        let streams = self.streams.iter().map(|(id, stream)| (*id, stream));
+        streams.filter(move |(id, stream)| {
+            stream.queue.front().is_some_and(is_ready) && !self.awaits_value(*id)
+        })
+    }
+
+    /// Puts what follows `work` after all that it may have waited for, by a way that we do not see.
+    fn follow(&mut self, work: Stamp, awaited: &Clock) {
         for stream in self.streams.values_mut() {
             let queued = stream.queue.iter_mut().map(|op| &mut op.actor.clock);
-            for clock in queued.chain([&mut stream.clock]).filter(|c| c.covers(function.stamp)) {
-                clock.join(&self.order.host);
+            for clock in queued.chain([&mut stream.clock]).filter(|c| c.covers(work)) {
+                clock.join(awaited);
             }
         }
     }
@@ -275,13 +301,11 @@ pub(super) fn wander(d: &mut Driver) {
         if luck % 16 >= [1, 4, 8, 15][(spell % 4) as usize] {
             return;
         }
-        let is_ready = |stream: &Stream| {
-            let stalls = mix(spell ^ stream.slot as u64).is_multiple_of(4);
-            let head = stream.queue.front().filter(|_| !stalls);
-            head.filter(|op| !matches!(op.work, None | Some(Work::HostFunction(_))))
-                .is_some_and(|op| op.after.iter().all(|point| d.has_passed(*point)))
+        let moves = |(_, stream): &(u64, &Stream)| {
+            !mix(spell ^ stream.slot as u64).is_multiple_of(4)
+                && !matches!(stream.queue[0].work, Some(Work::HostFunction(_)))
         };
-        let ready: Vec<_> = d.streams.iter().filter(|s| is_ready(s.1)).map(|s| *s.0).collect();
+        let ready: Vec<_> = d.ready_streams().filter(moves).map(|(id, _)| id).collect();
         if ready.is_empty() {
             return;
         }
@@ -310,6 +334,14 @@ fn advance(d: &mut Driver, target: Point, may_block: bool) {
             continue;
         }
         match head.work {
+            Some(_) if d.awaits_value(point.stream) => match may_block {
+                true => bring_value(d, point.stream),
+                false => {
+                    return drop(std::thread::spawn(move || {
+                        advance(&mut super::lock(), target, true)
+                    }));
+                }
+            },
             None if may_block => PROGRESS.wait(d),
             None => return,
             // The caller's code may block, and a query must not.
@@ -322,6 +354,29 @@ fn advance(d: &mut Driver, target: Point, may_block: bool) {
     }
 }
 
+/// Runs some other work, or waits for another thread to queue some or to write the value itself.
+fn bring_value(d: &mut Driver, waiting: u64) {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let start = Instant::now();
+    while d.streams.get(&waiting).is_some_and(|s| !s.queue.is_empty()) && d.awaits_value(waiting) {
+        let ready = d.ready_streams().next().map(|(id, _)| id);
+        match ready {
+            Some(id) => return run_head(d, id),
+            None if start.elapsed() < PATIENCE => {
+                _ = PROGRESS.wait_for(d, Duration::from_millis(1))
+            }
+            None => {
+                let context = d.streams[&waiting].context;
+                d.crash(
+                    context,
+                    Code::LAUNCH_FAILED,
+                    "a deadlock: an awaited value never comes".into(),
+                );
+            }
+        }
+    }
+}
+
 fn run_head(d: &mut Driver, id: u64) {
     let stream = &d.streams[&id];
     let (context, head) = (stream.context, &stream.queue[0]);
@@ -329,6 +384,7 @@ fn run_head(d: &mut Driver, id: u64) {
     // A stream that is gone may have ended at any time up to now.
     let waited = head.after.iter().map(|p| d.streams.get(&p.stream).map_or(d.clock, |s| s.reached));
     let mut reached = waited.fold(stream.reached.max(actor.stamp.time), u64::max);
+    d.order.ran.join(&actor.clock);
     let work = d.streams.get_mut(&id).and_then(|stream| stream.queue[0].work.take());
 
     match work.filter(|_| d.health(context).is_ok()).unwrap_or(Work::Nothing) {
@@ -345,6 +401,10 @@ fn run_head(d: &mut Driver, id: u64) {
         }
         Work::Attach { address, scope } => d.attach(address, scope),
         Work::Migrate { range, to } => d.migrate(range, to),
+        Work::AwaitValue { .. } => {
+            let ran = d.order.ran.clone();
+            d.follow(actor.stamp, &ran);
+        }
         Work::Kernel(launch) => {
             if let Err((code, why)) = MutexGuard::unlocked(d, || launch.run(reached, actor)) {
                 d.crash(context, code, why);
@@ -360,7 +420,8 @@ fn run_head(d: &mut Driver, id: u64) {
                 function(data);
                 IN_HOST_FUNCTION.set(false);
             });
-            d.follow_host(&actor);
+            let seen = d.order.host.clone();
+            d.follow(actor.stamp, &seen);
             reached = d.tick();
         }
     }

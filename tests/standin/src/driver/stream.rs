@@ -44,6 +44,16 @@ impl State {
         self.contexts[&self.streams[&stream].context].device
     }
 
+    pub(super) fn end_streams_and_events(&mut self, context: u64) {
+        self.events.retain(|_, event| event.context != context);
+        let streams = self.streams.iter_mut().filter(|(_, stream)| stream.context == context);
+        let end = |(id, stream): (&u64, &mut queue::Stream)| {
+            stream.role = Role::Created { blocking: false, destroyed: true };
+            *id
+        };
+        streams.map(end).collect::<Vec<_>>().into_iter().for_each(|id| self.forget_if_done(id));
+    }
+
     fn event(&mut self, handle: u64) -> Outcome<&mut Event> {
         let Some(event) = self.events.get(&handle) else {
             return self.refuse(Code::INVALID_HANDLE, format!("{handle:#x} is no event"));
@@ -148,6 +158,24 @@ pub(super) fn host_function(d: &mut Driver, handle: u64, function: u64, data: u6
     let id = d.stream(handle)?;
     d.require(function != 0, "cuLaunchHostFunc of a null function")?;
     graph::submit(d, id, Action::Host(HostCall { function, data }))
+}
+
+pub(super) fn wait_value(
+    d: &mut Driver,
+    handle: u64,
+    address: u64,
+    value: u32,
+    flags: u32,
+) -> Outcome {
+    const EQUAL: u32 = 1;
+    super::supported(flags == EQUAL)?;
+    let id = d.stream(handle)?;
+    d.require_no_capture(id, "cuStreamWaitValue32")?;
+    let known = d.word_at(address, id).is_some() && address.is_multiple_of(4);
+    d.require(known, "cuStreamWaitValue32 on memory that is not mapped")?;
+    let word = address..address + 4;
+    d.enqueue(id, Work::AwaitValue { address, value }, vec![word]);
+    Ok(())
 }
 
 pub(super) fn create_event(d: &mut Driver, out: Out<u64>, flags: u32) -> Outcome {
