@@ -68,6 +68,8 @@ pub mod cuda {
     #[doc = include_str!("../docs/porting.md")]
     struct Porting;
 
+    #[doc(hidden)]
+    pub use um_cuda::safely;
     pub use um_cuda::{
         CudaLease, CudaLeaseMut, IntoCuda, RangeAttributes, cudarc, cudarc_stream,
         range_attributes, warm_up, wrap_stream,

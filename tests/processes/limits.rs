@@ -17,7 +17,9 @@ fn limit(resource: libc::__rlimit_resource_t, bytes: u64) {
 #[test]
 fn under_an_address_limit_small_buffers_work_and_a_large_one_names_it() {
     let Ok(backend) = std::env::var(CHILD) else {
-        return ["sim"].into_iter().for_each(|name| in_child(&um_standin::library_dir(), "", name));
+        return ["sim", "cuda"]
+            .into_iter()
+            .for_each(|name| in_child(&um_standin::library_dir(), "", name));
     };
     limit(libc::RLIMIT_AS, 8 * GIB);
     let manager =

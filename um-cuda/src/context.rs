@@ -1,16 +1,16 @@
 //! CUDA contexts: making one current for a call, and its pool of events.
 
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
-use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUcontext, CUdevice_attribute, CUevent};
+use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
+use um_core::host::Process;
 use um_core::{Device, Error, Result};
 
 use crate::driver::{self, cu, safely, twice, unavailable};
-use crate::fork::Opener;
 use crate::kernels::Kernels;
 
 /// A device's primary context, which cudarc, PyTorch and CuPy share, or one that the user made.
@@ -20,25 +20,29 @@ pub(crate) struct Context {
     owner: Option<Arc<CudaContext>>,
     spare_events: Mutex<Vec<usize>>,
     pub kernels: Kernels,
+    /// cudarc orders a slice between streams only while it has made a stream itself.
+    counted_stream: OnceLock<Arc<CudaStream>>,
+    /// Our streams that are gone but for cudarc's handles to them.
+    orphans: Mutex<Vec<Arc<CudaStream>>>,
 }
 
-/// Restores the thread's earlier context, which may be another library's choice.
-pub(crate) struct Current(CUcontext);
+/// Restores the thread's earlier context, which may be another library's choice, or none.
+pub(crate) struct Current(Option<CUcontext>);
 
 impl Current {
     /// Notes the thread's context before a call on cudarc's safe layer, which changes it.
     pub fn save() -> Result<Self> {
         let mut earlier = null_mut();
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuCtxGetCurrent(&mut earlier)) }.map(|()| Self(earlier))
+        unsafe { cu!(cuCtxGetCurrent(&mut earlier)) }.map(|()| Self(Some(earlier)))
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
-        if !self.0.is_null() {
+        if let Some(earlier) = self.0 {
             // SAFETY: it was current on this thread a moment ago.
-            let _ = unsafe { cu!(cuCtxSetCurrent(self.0)) };
+            let _ = unsafe { cu!(cuCtxSetCurrent(earlier)) };
         }
     }
 }
@@ -50,6 +54,8 @@ impl Context {
             owner,
             spare_events: Mutex::default(),
             kernels: Kernels::default(),
+            counted_stream: OnceLock::new(),
+            orphans: Mutex::default(),
         })
     }
 
@@ -64,8 +70,8 @@ impl Context {
     /// Makes it the thread's context until the result is dropped.
     pub fn enter(&self) -> Result<Current> {
         let mut earlier = Current::save()?;
-        if earlier.0 == self.raw() {
-            earlier.0 = null_mut();
+        if earlier.0 == Some(self.raw()) {
+            earlier.0 = None;
         } else {
             // SAFETY: the context lives as long as `self`.
             unsafe { cu!(cuCtxSetCurrent(self.raw())) }?;
@@ -77,6 +83,30 @@ impl Context {
         let _current = self.enter()?;
         // SAFETY: a context is current.
         unsafe { cu!(cuCtxSynchronize()) }
+    }
+
+    /// Has cudarc order its slices between the streams that we wrap.
+    pub fn order_cudarc_slices(&self) -> Result<()> {
+        if let (Some(owner), None) = (&self.owner, self.counted_stream.get()) {
+            let _current = self.enter()?;
+            // cudarc keeps the error of a failed drop, and gives it to the next call instead.
+            let stream = owner.new_stream().or_else(|_| owner.new_stream());
+            let _ = self.counted_stream.set(safely(stream, "cuStreamCreate")?);
+        }
+        Ok(())
+    }
+
+    /// Destroys those of our streams, this one included, that nothing refers to any more. The context
+    /// must be current.
+    pub fn retire_streams(&self, stream: Option<Arc<CudaStream>>) {
+        let mut orphans = self.orphans.lock();
+        for orphan in std::mem::take(&mut *orphans).into_iter().chain(stream) {
+            match Arc::try_unwrap(orphan) {
+                // SAFETY: the stream is ours. The driver keeps it until its work has ended.
+                Ok(last) => _ = twice(|| unsafe { cu!(cuStreamDestroy_v2(last.cu_stream())) }),
+                Err(shared) => orphans.push(shared),
+            }
+        }
     }
 
     /// An event without timing. The context must be current.
@@ -100,6 +130,8 @@ impl Drop for Context {
     fn drop(&mut self) {
         let _current = self.enter();
         self.kernels.unload();
+        self.retire_streams(None);
+        (self.counted_stream, self.orphans) = Default::default();
         for event in self.spare_events.get_mut().drain(..) {
             // SAFETY: the event is ours, and no fence has it.
             let _ = twice(|| unsafe { cu!(cuEventDestroy_v2(event as CUevent)) });
@@ -119,7 +151,10 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
-        safely(self.safe.attribute(attribute), "cuDeviceGetAttribute")
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.safe.cu_device())) }
+            .map(|()| value)
     }
 
     /// The free memory, less room for other libraries: a sixteenth of the card, or 256 MiB.
@@ -137,8 +172,8 @@ pub(crate) struct Gpus {
     pub all: Vec<Gpu>,
     /// Tells this manager's streams from others'.
     pub id: u64,
-    pub opener: Opener,
-    guests: Mutex<Vec<Arc<Context>>>,
+    pub opener: Process,
+    guests: Mutex<Vec<(Device, Arc<Context>)>>,
 }
 
 impl Gpus {
@@ -163,7 +198,7 @@ impl Gpus {
                 safe,
             });
         }
-        let (id, opener) = (um_core::backend::Fence::new_lane(), Opener::this_process());
+        let (id, opener) = (um_core::backend::Fence::new_lane(), Process::current());
         Ok(Self { all, id, opener, guests: Mutex::default() })
     }
 
@@ -192,7 +227,7 @@ impl Gpus {
         Ok(true)
     }
 
-    /// The context with this handle, which is on `device` unless it is another device's primary one.
+    /// The context with this handle, which must be on `device`.
     pub fn context(
         &self,
         device: Device,
@@ -209,15 +244,31 @@ impl Gpus {
             None => {}
         }
         let mut guests = self.guests.lock();
-        if !guests.iter().any(|guest| guest.raw() == raw) {
-            guests.push(Context::new(raw, owner));
+        if let Some((_, known)) =
+            guests.iter().find(|(on, guest)| (*on, guest.raw()) == (device, raw))
+        {
+            return Ok(known.clone());
         }
-        Ok(guests.iter().find(|guest| guest.raw() == raw).expect("just added").clone())
+        let (guest, mut found) = (Context::new(raw, owner), 0);
+        // SAFETY: the pointer is to a local.
+        guest.enter().and_then(|_current| unsafe { cu!(cuCtxGetDevice(&mut found)) })?;
+        let Gpu { ordinal, safe, .. } = self.get(device);
+        if found != safe.cu_device() {
+            let message =
+                format!("the stream is on CUDA device {found}, not on CUDA device {ordinal}");
+            return Err(Error::invalid(message));
+        }
+        guests.push((device, guest.clone()));
+        Ok(guest)
     }
 
     pub fn synchronize(&self) -> Result<()> {
         let guests = self.guests.lock().clone();
-        self.all.iter().map(|gpu| &gpu.context).chain(&guests).try_for_each(|c| c.synchronize())
+        self.all
+            .iter()
+            .map(|gpu| &gpu.context)
+            .chain(guests.iter().map(|guest| &guest.1))
+            .try_for_each(|c| c.synchronize())
     }
 }
 

@@ -1,21 +1,23 @@
-//! Finding the driver, and turning its result codes into errors.
+//! Finding the driver.
 //!
 //! cudarc panics on a missing library or symbol, so [`load`] checks for both before the first call.
 
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use um_core::{Error, ErrorKind, Result};
+
+pub(crate) use crate::call::{Code, check, cu, raw, safely};
 
 /// CUDA 12.2, the first with host memory in the virtual memory API.
 const OLDEST_VERSION: i32 = 12020;
 
-/// Every function that this crate calls through cudarc on any path, cudarc's own calls included.
+/// Every function that this crate calls on any path, cudarc's own calls included.
 const SYMBOLS: &[&CStr] = &[
     c"cuInit",
     c"cuCtxGetCurrent",
+    c"cuCtxGetDevice",
     c"cuCtxSetCurrent",
     c"cuCtxSynchronize",
     c"cuDeviceCanAccessPeer",
@@ -53,50 +55,10 @@ const SYMBOLS: &[&CStr] = &[
     c"cuStreamDestroy_v2",
     c"cuStreamGetCtx",
     c"cuStreamGetId",
+    c"cuStreamIsCapturing",
     c"cuStreamSynchronize",
     c"cuStreamWaitEvent",
 ];
-
-/// Calls a driver function, and gives an error that names it if it fails.
-macro_rules! cu {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::check(::cudarc::driver::sys::$function($($argument),*), stringify!($function))
-    };
-}
-pub(crate) use cu;
-
-pub(crate) fn check(code: CUresult, call: &str) -> Result<()> {
-    use CUresult::*;
-    let kind = match code {
-        CUDA_SUCCESS => return Ok(()),
-        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfDeviceMemory,
-        CUDA_ERROR_NOT_SUPPORTED => ErrorKind::Unsupported,
-        CUDA_ERROR_DEINITIALIZED
-        | CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUDA_ERROR_CONTEXT_IS_DESTROYED
-        | CUDA_ERROR_ASSERT
-        | CUDA_ERROR_HARDWARE_STACK_ERROR
-        | CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUDA_ERROR_INVALID_ADDRESS_SPACE
-        | CUDA_ERROR_INVALID_PC
-        | CUDA_ERROR_LAUNCH_FAILED => {
-            let message = format!("the CUDA context is lost: {call} gave {code:?}");
-            return Err(Error::new(ErrorKind::DeviceLost, message));
-        }
-        _ => ErrorKind::Driver,
-    };
-    Err(Error::new(kind, format!("{call} failed with {code:?}")))
-}
-
-/// The result of a call on cudarc's safe layer.
-pub(crate) fn safely<T>(result: Result<T, DriverError>, call: &str) -> Result<T> {
-    result.map_err(|error| {
-        check(error.0, call).err().unwrap_or_else(|| Error::new(ErrorKind::Driver, call))
-    })
-}
 
 /// For calls that allocate on the host: the driver has one code for both kinds of memory.
 pub(crate) fn on_host(error: Error) -> Error {

@@ -37,8 +37,11 @@ pub fn wrap_stream(manager: &Manager, stream: &Arc<CudaStream>) -> Result<Stream
 }
 
 /// The cudarc stream behind one of ours, for launching kernels and making library handles.
+///
+/// A `CudaSlice` is ordered between it and cudarc's default stream or those from `new_stream`. For a
+/// non-blocking stream from `stream_from_raw`, the caller orders it with the default stream.
 pub fn cudarc_stream(stream: &Stream) -> Result<Arc<CudaStream>> {
-    let safe = stream.downcast::<UserStream>().and_then(|stream| stream.safe.clone());
+    let safe = stream.downcast::<UserStream>().map_or(Ok(None), UserStream::to_cudarc)?;
     safe.ok_or_else(|| {
         Error::new(ErrorKind::Unsupported, "this stream is not one that cudarc can use")
     })

@@ -2,12 +2,12 @@
 //!
 //! This crate is internal, and may change in any release. Programs use `um::cuda`.
 //!
-//! Every driver call goes through cudarc. Nothing is loaded until a back end is opened, and a
+//! Nothing is loaded until a back end is opened, and a
 //! missing or old driver is an error value.
 
+mod call;
 mod context;
 mod driver;
-mod fork;
 mod gather;
 mod home;
 mod interop;
@@ -20,6 +20,7 @@ mod stall;
 mod stream;
 mod vmm;
 
+pub use call::safely;
 pub use context::warm_up;
 pub use cudarc;
 pub use interop::{CudaLease, CudaLeaseMut, IntoCuda, cudarc_stream, wrap_stream};

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
-use um_core::backend::{Block, Fence, Gather, Queue, Signal, Stall, Stream};
-use um_core::{Device, Result};
+use cudarc::driver::sys::{self, CUevent, CUstream};
+use um_core::backend::{Block, Fence, Gather, Queue, Signal, Span, Stall, Stream};
+use um_core::{Access, Device, Error, ErrorKind, Result};
 
 use crate::context::{Context, Gpus};
-use crate::driver::{cu, safely, twice};
+use crate::driver::{Code, cu, raw, twice};
 use crate::ring::Filling;
 use crate::stall::{Between, Mark};
 
@@ -53,8 +53,8 @@ impl Signal for Event {
 
     fn has_passed(&self) -> bool {
         // SAFETY: the event is live.
-        let query = |_current| unsafe { sys::cuEventQuery(self.raw as CUevent) };
-        self.context.enter().map(query).is_ok_and(|code| code == CUresult::CUDA_SUCCESS)
+        let query = |_current| unsafe { raw!(cuEventQuery(self.raw as CUevent)) };
+        self.context.enter().map(query).is_ok_and(|code| code == Code::SUCCESS)
     }
 }
 
@@ -141,22 +141,36 @@ pub(crate) struct UserStream {
     id: u64,
     /// For the per-thread stream: the id of the one thread's stream that it has stood for, or `MANY`.
     used_by: AtomicU64,
-    pub safe: Option<Arc<CudaStream>>,
+    safe: Option<Arc<CudaStream>>,
+    origin: Origin,
+}
+
+/// Who made a stream, and so who destroys it.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Manager,
+    Cudarc,
+    Other,
 }
 
 impl UserStream {
+    /// The stream is a blocking one. cudarc would not order a slice between it and the default stream
+    /// of a `CudaContext` of the user's, since that has not counted it.
     pub fn create(gpus: &Gpus, device: Device) -> Result<Stream> {
         let gpu = gpus.get(device);
-        let _current = gpu.context.enter()?;
-        // cudarc keeps the error of a failed drop, and gives it to the next call instead.
-        let stream = gpu.safe.new_stream().or_else(|_| gpu.safe.new_stream());
-        Self::from_cudarc(gpus, device, safely(stream, "cuStreamCreate")?)
+        let (_current, mut raw) = (gpu.context.enter()?, null_mut());
+        // SAFETY: the pointer is to a local. The stream outlives cudarc's handles to it.
+        let safe = unsafe {
+            cu!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_DEFAULT as u32))?;
+            gpu.safe.wrap_borrowed_stream(raw)
+        };
+        Self::wrap(gpus, device, gpu.context.clone(), raw, Some(safe), Origin::Manager)
     }
 
     pub fn from_cudarc(gpus: &Gpus, device: Device, stream: Arc<CudaStream>) -> Result<Stream> {
         let owner = stream.context();
         let context = gpus.context(device, owner.cu_ctx(), Some(owner.clone()))?;
-        Self::wrap(gpus, device, context, stream.cu_stream(), Some(stream))
+        Self::wrap(gpus, device, context, stream.cu_stream(), Some(stream), Origin::Cudarc)
     }
 
     /// # Safety
@@ -172,7 +186,7 @@ impl UserStream {
         // SAFETY: the stream is of this context, and the caller keeps it alive.
         let safe =
             context.owner().map(|owner| unsafe { owner.wrap_borrowed_stream(handle as CUstream) });
-        Self::wrap(gpus, device, context, handle as CUstream, safe)
+        Self::wrap(gpus, device, context, handle as CUstream, safe, Origin::Other)
     }
 
     fn wrap(
@@ -181,10 +195,37 @@ impl UserStream {
         context: Arc<Context>,
         raw: CUstream,
         safe: Option<Arc<CudaStream>>,
+        origin: Origin,
     ) -> Result<Stream> {
-        let id = stream_id(&context, raw as usize)?;
-        let (manager, raw, used_by) = (gpus.id, raw as usize, AtomicU64::new(id));
-        Ok(Stream::from_queue(Arc::new(Self { manager, device, context, raw, id, used_by, safe })))
+        let (manager, raw, used_by) = (gpus.id, raw as usize, AtomicU64::new(0));
+        let mut stream = Self { manager, device, context, raw, id: 0, used_by, safe, origin };
+        stream.id = stream_id(&stream.context, raw)?;
+        stream.used_by = stream.id.into();
+        Ok(Stream::from_queue(Arc::new(stream)))
+    }
+
+    /// cudarc's handle to it, if its context has one.
+    pub fn to_cudarc(&self) -> Result<Option<Arc<CudaStream>>> {
+        if self.origin != Origin::Cudarc {
+            self.context.order_cudarc_slices()?;
+        }
+        Ok(self.safe.clone())
+    }
+
+    /// Fences would become nodes of the graph, and pass only when it is launched.
+    fn check_not_capturing(&self, advice: &str) -> Result<()> {
+        // The calls that follow report any failure.
+        let (Ok(_current), mut status) = (self.context.enter(), 0_u32) else { return Ok(()) };
+        // SAFETY: the stream is live, and the pointer is to a local of the enum's size.
+        let code =
+            unsafe { raw!(cuStreamIsCapturing(self.raw as CUstream, (&raw mut status).cast())) };
+        if status == 0 && code != Code::STREAM_CAPTURE_IMPLICIT {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!("the stream is part of a CUDA graph capture; {advice}"),
+        ))
     }
 
     pub fn belongs(stream: &Stream, gpus: &Gpus) -> bool {
@@ -229,6 +270,14 @@ unsafe impl Queue for UserStream {
             self.used_by.store(MANY, SeqCst);
         }
         id
+    }
+
+    fn admit(&self, _ranges: &[(Span, Access)]) -> Result<()> {
+        self.check_not_capturing("take the lease before it, and around each launch of the graph")
+    }
+
+    fn dismiss(&self, _ranges: &[(Span, Access)]) -> Result<()> {
+        self.check_not_capturing("end the lease after it")
     }
 
     fn record(&self) -> Result<Fence> {
@@ -309,6 +358,9 @@ impl Drop for UserStream {
     fn drop(&mut self) {
         // cudarc makes the context current to destroy a stream, and `_current` must undo that.
         let _current = self.context.enter();
-        self.safe = None;
+        let safe = self.safe.take();
+        if self.origin == Origin::Manager {
+            self.context.retire_streams(safe);
+        }
     }
 }

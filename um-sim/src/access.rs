@@ -4,14 +4,18 @@
 //! stay under the kernel's limit, and without keys they are closed while another side runs. Such a
 //! page is opened again at its next fault, and the engine never hears of it. A *withheld* grant is
 //! one whose next use the engine must hear of.
+//!
+//! System calls do not fault, so the pages of open leases are *held*: they are not shed.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use um_core::backend::Locations;
-use um_core::{ErrorKind, Location, Result};
+use um_core::{Error, ErrorKind, Location, Result};
 
 use crate::keys::Keys;
+use crate::limits;
 use crate::store::Memory;
 use crate::sys::Protection;
 use crate::table::{Mapping, Table, remove_range};
@@ -35,6 +39,10 @@ pub(crate) struct Access {
     table: Table,
     windows: BTreeMap<usize, Grant>,
     unified: BTreeMap<usize, Grant>,
+    /// The addresses of open leases, and how many have each.
+    held: FxHashMap<Range<usize>, usize>,
+    /// How many mappings were left by the last shedding, if there has been one.
+    left_by_shedding: Option<usize>,
     keys: Option<&'static Keys>,
     /// Without keys: the side that every open unified page admits, if there is one.
     side: Option<Location>,
@@ -42,8 +50,16 @@ pub(crate) struct Access {
 
 impl Access {
     pub(crate) fn new(page: usize, keys: Option<&'static Keys>) -> Result<Self> {
-        let (windows, unified) = Default::default();
-        Ok(Self { table: Table::new(page)?, windows, unified, keys, side: None })
+        let (windows, unified, held, left_by_shedding) = Default::default();
+        Ok(Self {
+            table: Table::new(page)?,
+            windows,
+            unified,
+            held,
+            left_by_shedding,
+            keys,
+            side: None,
+        })
     }
 
     pub(crate) fn grant_at(&self, page: usize) -> Option<Grant> {
@@ -69,7 +85,7 @@ impl Access {
         }
         for (run, first) in self.table.runs(open.map(|(page, grant)| (*page, self.mapping(*grant))))
         {
-            if self.table.is_crowded() {
+            if self.should_shed() {
                 self.shed()?;
             }
             self.with_room(|table| table.map(run.clone(), first))?;
@@ -79,6 +95,40 @@ impl Access {
             grants.insert(page, grant);
         }
         Ok(())
+    }
+
+    /// Keeps the pages of a lease mapped until [`let_go`](Self::let_go), if there is room for that.
+    pub(crate) fn hold(&mut self, leased: &[Range<usize>]) -> Result<()> {
+        if self.table.is_crowded() {
+            self.shed()?;
+        }
+        if self.table.is_crowded() {
+            let message = format!(
+                "the simulator cannot keep more scattered leases open: vm.max_map_count is {}; end \
+                 some, or use larger pages",
+                limits::map_count()
+            );
+            return Err(Error::new(ErrorKind::OutOfHostMemory, message));
+        }
+        leased.iter().for_each(|pages| *self.held.entry(pages.clone()).or_default() += 1);
+        if self.left_by_shedding.is_none() {
+            return Ok(());
+        }
+        let reopen = |pages: &Range<usize>| {
+            let granted = self.windows.range(pages.clone()).map(|(page, grant)| (*page, *grant));
+            let shed: Vec<_> =
+                granted.filter(|(page, _)| self.table.get(*page).is_none()).collect();
+            self.grant(&shed)
+        };
+        leased.iter().try_for_each(reopen).inspect_err(|_| self.let_go(leased))
+    }
+
+    pub(crate) fn let_go(&mut self, leased: &[Range<usize>]) {
+        for pages in leased {
+            if let Some(holders @ 2..) = self.held.remove(pages) {
+                self.held.insert(pages.clone(), holders - 1);
+            }
+        }
     }
 
     /// Ends the grants in `range`.
@@ -129,7 +179,7 @@ impl Access {
             (present.memory == wanted.memory && present != wanted).then_some((page, wanted))
         });
         for (run, first) in self.table.runs(changes) {
-            if self.table.is_crowded() {
+            if self.should_shed() {
                 return self.shed();
             }
             self.with_room(|table| table.map(run.clone(), first))?;
@@ -141,6 +191,7 @@ impl Access {
     fn with_room(&mut self, change: impl Fn(&mut Table) -> Result<()>) -> Result<()> {
         match change(&mut self.table) {
             Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
+                self.left_by_shedding = Some(0);
                 self.table.retreat()?;
                 change(&mut self.table)
             }
@@ -148,12 +199,22 @@ impl Access {
         }
     }
 
-    /// Gives up mappings, those of leases last.
+    /// Where leases hold most of the mappings, faults still get to make a few between sheddings.
+    fn should_shed(&self) -> bool {
+        self.table.is_crowded()
+            && self.table.splits() > self.left_by_shedding.unwrap_or(0) + Table::ALLOWANCE
+    }
+
+    /// Gives up mappings: those of the unified address, and then those of windows that are not held.
     fn shed(&mut self) -> Result<()> {
+        self.left_by_shedding = Some(0);
         self.table.unmap_where(|page| !self.windows.contains_key(&page))?;
         if self.table.is_crowded() {
-            self.table.unmap_where(|_| true)?;
+            let held = self.held.keys().flat_map(|pages| self.windows.range(pages.clone()));
+            let held: FxHashSet<usize> = held.map(|(page, _)| *page).collect();
+            self.table.unmap_where(|page| !held.contains(&page))?;
         }
+        self.left_by_shedding = Some(if self.table.is_crowded() { self.table.splits() } else { 0 });
         Ok(())
     }
 }

@@ -26,7 +26,7 @@ use crate::signal::{self, ROLE, Role};
 use crate::store::{Frames, Store};
 use crate::stream::SimStream;
 use crate::{SimOptions, limits, sys};
-use um_core::host::Process;
+use um_core::host::{self, Process};
 
 /// The `sim` back end.
 pub struct SimBackend {
@@ -188,7 +188,7 @@ unsafe impl Backend for SimBackend {
             best_page_bytes: sys::HUGE_PAGE as u64,
             min_frames: 16,
             max_frames: limits::frames(),
-            arena_bytes: limits::arena_bytes(self.options.devices),
+            arena_bytes: host::arena_bytes(16 << 30, self.options.devices),
             in_place: true,
             peer_copies: true,
             faults: true,
@@ -202,7 +202,7 @@ unsafe impl Backend for SimBackend {
     }
 
     fn budget_limit(&self) -> Option<u64> {
-        um_core::host::total()
+        host::total()
     }
 
     fn start(&mut self, setup: Setup) -> Result<()> {

@@ -4,7 +4,6 @@ use std::sync::OnceLock;
 
 use um_core::host;
 
-const ARENA_BYTES: u64 = 16 << 30;
 const DEFAULT_BUDGET: u64 = 1 << 30;
 const USUAL_MAP_COUNT: u64 = 65_530;
 
@@ -36,13 +35,6 @@ pub(crate) fn mappings() -> usize {
 /// A frame between two holes costs two mappings, so this many take half of the process's.
 pub(crate) fn frames() -> u64 {
     map_count().div_ceil(64) * 16
-}
-
-/// Small buffers share a reservation, which has an alias, a unified address and a window for each
-/// device. Under `ulimit -v` these take an eighth of the limit.
-pub(crate) fn arena_bytes(devices: usize) -> u64 {
-    let share = host::address_limit().map_or(ARENA_BYTES, |all| all / 8 / (devices as u64 + 2));
-    1 << share.clamp(1, ARENA_BYTES).ilog2()
 }
 
 /// A fixed figure, so that runs agree between machines, unless the devices would then take more

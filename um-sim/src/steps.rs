@@ -6,11 +6,12 @@
 //! before filling would tear reads. A kernel that still needs the page faults, and the engine
 //! grants it again.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{ptr, slice};
 
 use um_core::backend::{Backing, Fence, Span, Step};
-use um_core::{Device, Error, ErrorKind, Location, Result};
+use um_core::{Access, Device, Error, ErrorKind, Location, Result};
 
 use crate::access::Grant;
 use crate::backend::Machine;
@@ -88,6 +89,15 @@ impl Machine {
     /// The start of the window page that holds `piece`.
     fn window_page(&self, region: &Region, device: Device, piece: Span) -> usize {
         region.window(device, piece).start - piece.offset() as usize % self.layout.page
+    }
+
+    /// The window's addresses for a lease's ranges, from the start of each one's first page.
+    pub(crate) fn leased(&self, device: Device, ranges: &[(Span, Access)]) -> Vec<Range<usize>> {
+        let pages = |&(span, _): &(Span, Access)| {
+            let region = self.region(span).ok().filter(|_| !span.is_empty())?;
+            Some(self.window_page(&region, device, span)..region.window(device, span).end)
+        };
+        ranges.iter().filter_map(pages).collect()
     }
 
     fn window_grant(&self, region: &Region, device: Device, piece: Span) -> Result<(usize, Grant)> {

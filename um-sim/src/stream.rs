@@ -10,8 +10,8 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use um_core::backend::{Block, Fence, Gather, Queue, Signal};
-use um_core::{Device, Error, ErrorKind, Location, Result};
+use um_core::backend::{Block, Fence, Gather, Queue, Signal, Span};
+use um_core::{Access, Device, Error, ErrorKind, Location, Result};
 
 use crate::backend::Machine;
 use crate::progress::{Lane, OWN_LANE, OWN_PROGRESS};
@@ -134,6 +134,20 @@ unsafe impl Queue for SimStream {
 
     fn lane(&self) -> u64 {
         self.lane.id
+    }
+
+    fn admit(&self, ranges: &[(Span, Access)]) -> Result<()> {
+        let Some(machine) = self.machine.upgrade() else { return Ok(()) };
+        let leased = machine.leased(self.device, ranges);
+        machine.access.lock().hold(&leased)
+    }
+
+    fn dismiss(&self, ranges: &[(Span, Access)]) -> Result<()> {
+        if let Some(machine) = self.machine.upgrade() {
+            let leased = machine.leased(self.device, ranges);
+            machine.access.lock().let_go(&leased);
+        }
+        Ok(())
     }
 
     fn record(&self) -> Result<Fence> {

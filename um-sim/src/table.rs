@@ -52,7 +52,7 @@ pub(crate) struct Table {
 
 impl Table {
     /// A table may always have this many, so that its faults make progress.
-    const ALLOWANCE: usize = 128;
+    pub(crate) const ALLOWANCE: usize = 128;
 
     const BALLAST_PAGES: usize = 8;
 
@@ -85,7 +85,6 @@ impl Table {
         self.pages.get(&page).copied()
     }
 
-    #[cfg(test)]
     pub(crate) fn splits(&self) -> usize {
         self.splits
     }

@@ -7,25 +7,19 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
-use um::{Error, ErrorKind, Result, Stream};
+use um::{Result, Stream};
 
 use super::kernel::{Kernel, PTX, THREADS};
 
 /// Turns a driver's failure into ours.
 pub trait Driver<T> {
-    /// `doing` completes the words "cannot ...".
+    /// `doing` completes the words "trying to ...".
     fn or_fail(self, doing: &str) -> Result<T>;
 }
 
 impl<T> Driver<T> for Result<T, DriverError> {
     fn or_fail(self, doing: &str) -> Result<T> {
-        self.map_err(|cause| {
-            let kind = match cause.0 {
-                sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfDeviceMemory,
-                _ => ErrorKind::Driver,
-            };
-            Error::new(kind, format!("cannot {doing}: {:?}", cause.0))
-        })
+        um::cuda::safely(self, &format!("trying to {doing}"))
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::Gather;
-use crate::{Device, Error, ErrorKind, Result};
+use super::{Gather, Span};
+use crate::{Access, Device, Error, ErrorKind, Result};
 
 /// A back end's stream.
 ///
@@ -25,6 +25,17 @@ pub unsafe trait Queue: Any + Send + Sync {
 
     /// Names the order of its work, as [`Signal::lane`] does.
     fn lane(&self) -> u64;
+
+    /// Called before a user's lease on it opens, and may refuse the lease.
+    fn admit(&self, _ranges: &[(Span, Access)]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called once for each lease that was admitted, when it ends or has failed. After an error no
+    /// fence can be recorded, and the lease stays open until the device is next idle.
+    fn dismiss(&self, _ranges: &[(Span, Access)]) -> Result<()> {
+        Ok(())
+    }
 
     /// Marks the work queued so far. It is called under the manager's lock and must not wait.
     fn record(&self) -> Result<Fence>;

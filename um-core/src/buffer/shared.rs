@@ -26,6 +26,12 @@ impl<T: Pod> SharedBuffer<T> {
         self.part(range).map(|part| SubSliceMut::unchecked(part.0))
     }
 
+    /// Fails as a view to write all of it would, if it is read-only or in use.
+    #[doc(hidden)]
+    pub fn check_writable(&self) -> Result<()> {
+        self.0.manager().shared().check_writable(self.0.span)
+    }
+
     /// See [`ManagedSlice::read`].
     pub fn read(&self, range: impl RangeBounds<usize>) -> Result<View<'static, T>> {
         View::open(self.0.part(range, Access::Read)?.0)

@@ -96,7 +96,7 @@ impl Engine {
     }
 
     /// Checks that the bytes exist, and that nothing open excludes this use of them.
-    pub(super) fn check_use(&self, span: Span, access: Access) -> Result<()> {
+    pub(crate) fn check_use(&self, span: Span, access: Access) -> Result<()> {
         if self.check_span(span)? == RegionKind::File && access.writes() {
             return Err(Error::new(ErrorKind::ReadOnly, "a file-backed buffer cannot be written"));
         }

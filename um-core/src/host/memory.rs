@@ -51,9 +51,11 @@ fn groups(root: &Path) -> Vec<(u64, u64)> {
     groups
 }
 
-/// `ulimit -v`, if it is set.
-pub fn address_limit() -> Option<u64> {
-    ulimit(libc::RLIMIT_AS as _)
+/// The size of a reservation that buffers share: the usual one, unless its window on each device and
+/// its two on the host would then take more than an eighth of `ulimit -v`.
+pub fn arena_bytes(usual: u64, devices: usize) -> u64 {
+    let share = ulimit(libc::RLIMIT_AS as _).map_or(usual, |all| all / 8 / (devices as u64 + 2));
+    1 << share.clamp(1, usual).ilog2()
 }
 
 fn ulimit(resource: libc::c_int) -> Option<u64> {
@@ -65,8 +67,10 @@ fn ulimit(resource: libc::c_int) -> Option<u64> {
 
 /// For the end of a message about memory or addresses that were refused: each `ulimit` on them.
 pub fn limits_in_force() -> String {
-    let limits =
-        [("addresses", 'v', address_limit()), ("data", 'd', ulimit(libc::RLIMIT_DATA as _))];
+    let limits = [
+        ("addresses", 'v', ulimit(libc::RLIMIT_AS as _)),
+        ("data", 'd', ulimit(libc::RLIMIT_DATA as _)),
+    ];
     let name = |(what, flag, bytes): (_, _, Option<u64>)| {
         Some(format!("; `ulimit -{flag}` allows {} of {what}", format_size(bytes?)))
     };

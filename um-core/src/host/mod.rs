@@ -4,4 +4,4 @@ mod fork;
 mod memory;
 
 pub use fork::{Process, ProcessLock};
-pub use memory::{address_limit, available, limits_in_force, refused, total, vec_for};
+pub use memory::{arena_bytes, available, limits_in_force, refused, total, vec_for};

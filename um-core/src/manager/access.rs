@@ -39,6 +39,18 @@ impl Shared {
             let name = self.backend.name();
             return Err(Error::invalid(format!("the stream is not one of this {name} manager's")));
         }
+        self.backend.check_process()?;
+        stream.queue().admit(ranges)?;
+        self.open_admitted(ranges, asked, stream)
+            .inspect_err(|_| _ = stream.queue().dismiss(ranges))
+    }
+
+    fn open_admitted(
+        &self,
+        ranges: &Ranges,
+        asked: Option<&[(u64, u64)]>,
+        stream: &Stream,
+    ) -> Result<u64> {
         let (device, lane) = (stream.device(), stream.queue().lane());
         let mut state = self.lock()?;
         for &(span, _) in ranges.iter().filter(|(span, _)| span.len() > self.host_limit) {
@@ -87,8 +99,8 @@ impl Shared {
     /// Ends a lease. Its pages are reused only after the work queued on the stream so far.
     pub fn close_lease(&self, ticket: u64, ranges: &Ranges, stream: &Stream) -> Result<()> {
         let _span = tracing::trace_span!("release", ?ranges).entered();
-        self.backend.check_process()?;
         let mut state = self.enter()?;
+        state.or_later(stream.queue().dismiss(ranges), || Leftover::Lease(ticket))?;
         // Recording under the lock keeps each lane's fences in order in the hazard table.
         let ended = match stream.queue().record() {
             Ok(fence) if !self.synchronous => {
@@ -255,6 +267,10 @@ impl Shared {
             self.state.lock().watchers.ignored_hints += 1;
         }
         Ok(())
+    }
+
+    pub fn check_writable(&self, span: Span) -> Result<()> {
+        self.lock()?.engine.check_use(span, Access::Write)
     }
 
     pub fn residency(&self, span: Span, device: Device) -> Result<Vec<Residence>> {

@@ -5,16 +5,16 @@
 
 use std::ffi::{CStr, c_void};
 
-use cudarc::driver::sys::{CUmem_advise, CUmemLocation, CUmemLocationType, CUresult, CUstream};
+use cudarc::driver::sys::{CUmem_advise, CUmemLocation, CUmemLocationType, CUstream};
 use um_core::Result;
 
-use crate::driver::{check, location, symbol, unavailable};
+use crate::driver::{Code, check, location, symbol, unavailable};
 
 const FIRST_WITH_BATCHES: i32 = 13000;
 
-type Prefetch = unsafe extern "C" fn(u64, usize, CUmemLocation, u32, CUstream) -> CUresult;
-type Advise = unsafe extern "C" fn(u64, usize, CUmem_advise, CUmemLocation) -> CUresult;
-type DiscardBatch = unsafe extern "C" fn(*const u64, *const u64, usize, u64, CUstream) -> CUresult;
+type Prefetch = unsafe extern "C" fn(u64, usize, CUmemLocation, u32, CUstream) -> Code;
+type Advise = unsafe extern "C" fn(u64, usize, CUmem_advise, CUmemLocation) -> Code;
+type DiscardBatch = unsafe extern "C" fn(*const u64, *const u64, usize, u64, CUstream) -> Code;
 type PrefetchBatch = unsafe extern "C" fn(
     *const u64,
     *const u64,
@@ -24,7 +24,7 @@ type PrefetchBatch = unsafe extern "C" fn(
     usize,
     u64,
     CUstream,
-) -> CUresult;
+) -> Code;
 
 /// A place for managed pages: a CUDA ordinal, or `None` for the host.
 pub(super) type Place = Option<usize>;
@@ -89,7 +89,7 @@ impl Calls {
                 batch(addresses.as_ptr(), sizes.as_ptr(), sizes.len(), &at(to), &0, 1, 0, stream)
             };
             // Batches need concurrent access on every device of the machine, not only on ours.
-            if code != CUresult::CUDA_ERROR_NOT_SUPPORTED {
+            if code != Code::NOT_SUPPORTED {
                 return check(code, "cuMemPrefetchBatchAsync");
             }
         }
@@ -127,7 +127,7 @@ impl Calls {
         let Some(batch) = self.discard_batch else { return Ok(false) };
         // SAFETY: the lists have one entry each, and the caller has done with the content.
         match unsafe { batch(&address, &bytes, 1, 0, stream) } {
-            CUresult::CUDA_ERROR_NOT_SUPPORTED => Ok(false),
+            Code::NOT_SUPPORTED => Ok(false),
             code => check(code, "cuMemDiscardBatchAsync").map(|()| true),
         }
     }

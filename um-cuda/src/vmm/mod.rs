@@ -150,7 +150,7 @@ unsafe impl Backend for CudaBackend {
             best_page_bytes: BEST_PAGE_BYTES,
             min_frames: 2,
             max_frames: 1 << 20,
-            arena_bytes: ARENA_BYTES,
+            arena_bytes: um_core::host::arena_bytes(ARENA_BYTES, self.gpus.all.len()),
             in_place: self.host_node.is_some(),
             peer_copies: self.peers,
             faults: false,

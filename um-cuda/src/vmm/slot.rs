@@ -94,7 +94,7 @@ fn mapped(address: *mut libc::c_void) -> Result<u64> {
         let cause = io::Error::last_os_error();
         return Err(Error::with_source(
             ErrorKind::OutOfHostMemory,
-            "cannot map host memory",
+            format!("cannot map host memory{}", um_core::host::limits_in_force()),
             cause,
         ));
     }

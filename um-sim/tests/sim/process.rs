@@ -1,5 +1,6 @@
 //! Tests of what a process shares: keys, mappings, memory files and forks. Each runs in a child.
 
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::channel;
 
@@ -16,6 +17,7 @@ pub const CHILDREN: &[Case<fn(Mode)>] = cases![
     a_forked_child_cannot_reach_its_parents_data,
     scattered_pages_leave_mappings_for_the_program,
     the_simulator_retreats_when_the_program_takes_the_mappings,
+    open_leases_work_in_system_calls_or_are_refused,
 ];
 
 fn a_thread_older_than_the_simulator_can_use_it(mode: Mode) {
@@ -162,4 +164,29 @@ fn the_simulator_retreats_when_the_program_takes_the_mappings(mode: Mode) {
         }
     }
     assert_eq!(manager.stats().host_faults, faults, "a shed mapping reached the engine");
+}
+
+fn open_leases_work_in_system_calls_or_are_refused(mode: Mode) {
+    // One mode pays for it, and only where the limit is the usual one.
+    if mode != Mode::Flips || mapping_limit() > 100_000 {
+        return;
+    }
+    let small_pages =
+        Config { page_bytes: Some(4096), budget: Some(FRAMES as u64 * 4096), ..config() };
+    let (manager, count) = (manager(mode.options(), small_pages), mapping_limit() / 2);
+    let (buffer, stream) =
+        (manager.alloc::<u64>(2 * count * 512).unwrap(), manager.stream().unwrap());
+    let lease = |n: usize| buffer.lease(2 * n * 512..(2 * n + 1) * 512, &stream);
+    let sink = tempfile::tempfile().unwrap();
+    // SAFETY: the system checks the address.
+    let is_readable =
+        |at: *const u64| unsafe { libc::pwrite(sink.as_raw_fd(), at.cast(), 1, 0) } == 1;
+    let open: Vec<_> = (0..count).map_while(|n| lease(n).ok()).collect();
+    assert!(open.len() > count / 2 && open.iter().all(|lease| is_readable(lease.as_ptr())));
+    assert!(lease(open.len()).unwrap_err().to_string().contains("vm.max_map_count"));
+
+    // The next lease sheds their mappings, and a later one gets its own back.
+    let next = open.len();
+    drop(open);
+    assert!([next, FRAMES + 1].into_iter().all(|n| is_readable(lease(n).unwrap().as_ptr())));
 }
