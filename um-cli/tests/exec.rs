@@ -7,6 +7,7 @@ use std::process::{Command, Output, Stdio};
 use serde_json::Value;
 
 const STOPPED: i32 = 125;
+const RESET: &str = "reset_and_go_on";
 const STRAYS: [&str; 2] = ["stray_first", "stray_later"];
 
 fn programs() -> PathBuf {
@@ -56,7 +57,9 @@ fn stats(path: &Path) -> Value {
 
 fn all_pass(settings: &str, flags: &[&str], way: &str, strays: bool) -> Value {
     let listed = Ran::of(Command::new(programs()).arg("--list")).out;
-    let names: Vec<_> = listed.lines().filter(|name| strays || !STRAYS.contains(name)).collect();
+    // A reset ends the statistics.
+    let wanted = |name: &&str| *name != RESET && (strays || !STRAYS.contains(name));
+    let names: Vec<_> = listed.lines().filter(wanted).collect();
     let file = tempfile::NamedTempFile::new().unwrap();
     let flags = [flags, &["--stats", file.path().to_str().unwrap()]].concat();
     let ran = paged(settings, &flags, &[&["--by", way], &names[..]].concat()).ended(0, &["peak"]);
@@ -107,6 +110,13 @@ fn a_stray_access_stops_the_program_and_the_flag_that_it_names_cures_it() {
     assert_eq!(paged("", &[], &["stray_first"]).ended(STOPPED, &message).out, "");
     assert_eq!(paged("", &["--check"], &["stray_later"]).ended(STOPPED, &message).out, "");
     paged("", &["--check", "--touches-all", "disguised"], &STRAYS).ended(0, &[]);
+}
+
+#[test]
+fn paging_starts_anew_after_a_reset() {
+    for backend in ["cuda", "cuda-managed"] {
+        paged("", &["--backend", backend], &[RESET]).ended(0, &["peak"]);
+    }
 }
 
 #[test]
