@@ -1,6 +1,8 @@
 //! The pages that are waiting: for a frame, or to give theirs up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+
+use rustc_hash::FxHashMap;
 
 use crate::engine::table::grown;
 use crate::policy::Page;
@@ -24,20 +26,21 @@ pub(super) struct Queues {
     places: Vec<Option<(Queue, u64)>>,
     saves: u64,
     /// The page that last had each frame.
-    pub holders: rustc_hash::FxHashMap<u32, Page>,
+    pub holders: FxHashMap<u32, Page>,
+    /// Pages to be saved unless they are used again soon, each with its last use.
+    pub cooling: VecDeque<(u64, Page)>,
     /// How many frames to keep ready for needs that are not foreseen.
     pub cushion: usize,
 }
 
 impl Queues {
-    pub fn of(&self, page: Page) -> Option<Queue> {
-        Some(self.places.get(page.index()).copied()??.0)
+    /// The page's queue, and its key there.
+    pub fn place(&self, page: Page) -> Option<(Queue, u64)> {
+        self.places.get(page.index()).copied()?
     }
 
-    /// The page's key, if it is in this queue.
-    pub fn key(&self, queue: Queue, page: Page) -> Option<u64> {
-        let (found, key) = self.places.get(page.index()).copied()??;
-        (found == queue).then_some(key)
+    pub fn of(&self, page: Page) -> Option<Queue> {
+        Some(self.place(page)?.0)
     }
 
     pub fn insert(&mut self, queue: Queue, key: u64, page: Page) {

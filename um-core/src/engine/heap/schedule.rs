@@ -20,6 +20,13 @@ const RESERVE: usize = 32;
 const CUSHION_LIFE: u64 = 4;
 /// A launch starts this many more loads than it has pages, at most.
 const BURST: usize = 8;
+/// A fetch may go before one that is needed sooner by this share of the time left, and by so many.
+const LEEWAY_SHARE: u64 = 8;
+const OVERTAKERS: usize = 64;
+/// One frame in this many may stand idle while a page waits for its own.
+const IDLE_SHARE: usize = 32;
+/// A page that may get a new neighbour is written back only after this many launches.
+const COOLING: u64 = 16;
 
 impl Engine {
     /// The frames that the heap's unpinned pages share.
@@ -40,16 +47,38 @@ impl Engine {
 
     /// Dates the pages of the launch that has ended, and writes back those that should leave.
     pub(super) fn predict_named(&mut self, supply: &mut dyn Supply) {
-        self.heap.forecast.predict(&self.heap.named);
-        for index in 0..self.heap.named.len() {
-            let page = self.heap.named[index];
-            if self.heap.forecast.outlook(page).fate == Fate::Leaves
-                && self.slot(page, DEVICE).state == State::Planned
-                && self.heap.queues.of(page).is_none()
-            {
+        self.heap.forecast.predict(
+            &self.heap.named,
+            &self.heap.arguments,
+            self.settings.page_bytes,
+        );
+        let now = self.heap.forecast.now();
+        while let Some(&(used, page)) = self.heap.queues.cooling.front()
+            && used + COOLING <= now
+        {
+            self.heap.queues.cooling.pop_front();
+            if self.heap.forecast.last_use(page) == used && self.should_leave(page) {
                 self.save_early(page, supply);
             }
         }
+        for index in 0..self.heap.named.len() {
+            let page = self.heap.named[index];
+            if !self.should_leave(page) {
+                continue;
+            }
+            // A launch that finds its page among the write-backs waits for all that are ahead of it.
+            match self.heap.forecast.outlook(page).doubtful {
+                true => self.heap.queues.cooling.push_back((now, page)),
+                false => self.save_early(page, supply),
+            }
+        }
+    }
+
+    fn should_leave(&self, page: Page) -> bool {
+        self.heap.forecast.outlook(page).fate == Fate::Leaves
+            && self.slot(page, DEVICE).state == State::Planned
+            && self.heap.queues.of(page).is_none()
+            && self.heap.tenants(page).live > 0
     }
 
     /// Starts a page's write-back and offers its frame, if there is a host page to spare.
@@ -117,23 +146,20 @@ impl Engine {
         self.date_ahead();
         let now = self.heap.forecast.now();
         self.heap.claims.expire(now);
+        let is_late = |(due, _): &(u64, Page)| *due < now.saturating_sub(LATE);
         for queue in [Queue::Reserved, Queue::Empty] {
-            let is_late = |(due, _): &(u64, Page)| *due < now.saturating_sub(LATE);
             while let Some((_, page)) = { self.heap.queues.iter(queue).next() }.filter(is_late) {
                 self.heap.queues.insert(Queue::Empty, UNKNOWN, page);
             }
         }
+        while let Some((_, page)) = { self.heap.queues.iter(Queue::Wanted).next() }.filter(is_late)
+        {
+            self.heap.queues.remove(page);
+        }
         // Steps run in order, so a long burst of remaps would hold up the next write-backs.
         for _ in 0..BURST + self.heap.named.len() {
-            let Some((due, page)) = self.heap.queues.iter(Queue::Wanted).next() else { break };
-            if due + LATE < now {
-                self.heap.queues.remove(page);
-                continue;
-            }
-            let spoken_for = self.heap.claims.up_to(due) + self.heap.queues.cushion;
-            if self.frames_on_offer() <= spoken_for
-                || !matches!(self.fetch(page, Need::Guess, supply), Ok(true))
-            {
+            let Some(page) = self.next_fetch() else { break };
+            if !matches!(self.fetch(page, Need::Guess, supply), Ok(true)) {
                 break;
             }
         }
@@ -145,6 +171,22 @@ impl Engine {
                 self.save_early(page, supply);
             }
         }
+    }
+
+    /// The page to fetch now, if a frame is on offer that no earlier need claims.
+    ///
+    /// A remap stops the program's launches, and waits for the address's last user. So while there
+    /// is time, pages that can have their old frames back go first, and the others wait for theirs.
+    fn next_fetch(&mut self) -> Option<Page> {
+        let (due, first) = self.heap.queues.iter(Queue::Wanted).next()?;
+        let spoken_for = self.heap.claims.up_to(due) + self.heap.queues.cushion;
+        let spare = self.frames_on_offer().checked_sub(spoken_for).filter(|spare| *spare > 0)?;
+        let leeway = due.saturating_sub(self.heap.forecast.now()) / LEEWAY_SHARE;
+        let close = self.heap.queues.iter(Queue::Wanted).take(OVERTAKERS);
+        let mut close = close.take_while(|(other, _)| *other <= due + leeway);
+        let revived = close.find(|&(due, page)| self.own_frame(page, due).is_some());
+        let is_pressing = leeway == 0 || spare > self.frames_to_plan() / IDLE_SHARE;
+        revived.map(|(_, page)| page).or(is_pressing.then_some(first))
     }
 
     /// Corrects the dates of the blocks that the coming launches will use.

@@ -19,6 +19,8 @@ const CUSHION_GAIN: usize = 4;
 const CUSHION_SHARE: usize = 16;
 /// How many saved pages are looked at for one that is needed late enough to give up its frame.
 const SEARCH: usize = 32;
+/// To get its own frame back, a page waits for more write-backs: of one frame in this many.
+const PATIENCE_SHARE: usize = 8;
 /// A search of all pages picks at least one frame in this many, so that it is rare.
 const BATCH_SHARE: usize = 128;
 /// A page that needs no write-back counts as this many times further from its next use.
@@ -60,21 +62,26 @@ impl Engine {
         if !self.heap.paging || device != DEVICE {
             return None;
         }
-        if !self.heap.planned {
-            return self.empty_frame(page, 0);
+        let due = match page {
+            Some(page) if need == Need::Guess && self.heap.planned => {
+                self.heap.forecast.outlook(page).due.min(UNKNOWN - 1)
+            }
+            _ => 0,
+        };
+        let own = page.and_then(|page| self.own_frame(page, due));
+        if own.is_some() || !self.heap.planned {
+            return own.or_else(|| self.empty_frame(0));
         }
         if need == Need::Guess {
             // Earlier needs get the frames that are ready first.
-            let due = self.heap.forecast.outlook(page?).due.min(UNKNOWN - 1);
             let earlier = self.heap.claims.up_to(due);
             return match earlier.checked_sub(self.heap.queues.len(Queue::Empty)) {
-                None => self.empty_frame(page, due).or_else(|| self.saved_frame(0, due)),
+                None => self.empty_frame(due).or_else(|| self.saved_frame(0, due)),
                 Some(earlier) => self.saved_frame(earlier, due),
             };
         }
         let reserved = || self.heap.queues.iter(Queue::Reserved).next_back().map(|(_, page)| page);
-        let offered =
-            self.empty_frame(page, 0).or_else(|| self.saved_frame(0, 0)).or_else(reserved);
+        let offered = self.empty_frame(0).or_else(|| self.saved_frame(0, 0)).or_else(reserved);
         if offered.is_some() {
             return offered;
         }
@@ -85,14 +92,27 @@ impl Engine {
         self.saved_frame(0, 0).or(furthest.first().copied())
     }
 
-    /// An empty page that is needed after launch `due`, to give its frame to `page`.
-    fn empty_frame(&self, page: Option<Page>, due: u64) -> Option<Page> {
+    /// The page that has the frame which `page` had last, if that is on offer until launch `due`
+    /// and will be ready soon. The frame is then still mapped at the address of `page`.
+    pub(super) fn own_frame(&self, page: Page, due: u64) -> Option<Page> {
         let queues = &self.heap.queues;
-        // The frame that the page had last is still mapped at its address.
-        let own = page.and_then(|page| queues.holders.get(&self.slot(page, DEVICE).frame));
-        let own = own.and_then(|&holder| Some((queues.key(Queue::Empty, holder)?, holder)));
-        let mut choices = own.into_iter().chain(queues.iter(Queue::Empty).next_back());
-        choices.find(|(needed, _)| *needed > due).map(|(_, page)| page)
+        let holder = *queues.holders.get(&self.slot(page, DEVICE).frame)?;
+        let is_offered = match queues.place(holder)? {
+            (Queue::Empty, needed) => needed > due,
+            // A fetch that waited would hold up those behind it.
+            (Queue::Saved, turn) if due == 0 => {
+                let (first, _) = queues.iter(Queue::Saved).next()?;
+                turn - first <= (self.frames_to_plan() / PATIENCE_SHARE) as u64
+            }
+            _ => false,
+        };
+        is_offered.then_some(holder)
+    }
+
+    /// The empty page that is needed last, if that is after launch `due`.
+    fn empty_frame(&self, due: u64) -> Option<Page> {
+        let last = self.heap.queues.iter(Queue::Empty).next_back();
+        last.filter(|(needed, _)| *needed > due).map(|(_, page)| page)
     }
 
     /// The first saved page after `skipped` others that is needed after launch `due`.

@@ -80,6 +80,13 @@ pub(super) struct Use {
     earlier: u32,
 }
 
+impl Use {
+    /// Whether it has the same place in the same pages.
+    pub fn lies_like(&self, other: &Self) -> bool {
+        (self.start, self.pages) == (other.start, other.pages)
+    }
+}
+
 /// Whether a page should keep its frame while it holds the data of a use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::engine::heap) enum Fate {
@@ -203,7 +210,7 @@ impl Log {
     /// The gap of a past use that stands for a page of a present one.
     pub fn gap_like(&self, past: &Use, present: &Use, page: usize) -> Option<Gap> {
         let (mut page, pages) = (page as u64, u64::from(past.pages));
-        if (past.start, past.pages) != (present.start, present.pages) {
+        if !past.lies_like(present) {
             // The first and last pages had other neighbours, which are not here now.
             let edge = u64::from(pages > 2);
             page = edge + page * (pages - 2 * edge) / u64::from(present.pages);

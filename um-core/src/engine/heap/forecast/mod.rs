@@ -13,6 +13,7 @@ mod occupancy;
 use self::alignment::Alignment;
 use self::log::{Gap, Log};
 use self::occupancy::Occupancy;
+use super::Argument;
 use crate::engine::table::grown;
 use crate::policy::Page;
 
@@ -37,11 +38,19 @@ pub(super) struct Outlook {
     pub freed_first: bool,
     /// Whether it is then empty so briefly that it should keep its frame.
     pub refilled_soon: bool,
+    /// Whether it may be shared with other blocks than its counterpart was.
+    pub doubtful: bool,
 }
 
 impl Default for Outlook {
     fn default() -> Self {
-        Self { due: UNKNOWN, fate: Fate::Open, freed_first: false, refilled_soon: false }
+        Self {
+            due: UNKNOWN,
+            fate: Fate::Open,
+            freed_first: false,
+            refilled_soon: false,
+            doubtful: false,
+        }
     }
 }
 
@@ -54,6 +63,8 @@ struct Track {
     /// The last launch before it became empty, if it has since that use.
     vacated: Option<u64>,
     outlook: Outlook,
+    /// What was expected before that use, if it was still to come: another block's use.
+    unmet: Option<Outlook>,
 }
 
 #[derive(Default)]
@@ -83,6 +94,10 @@ impl Forecast {
 
     pub fn outlook(&self, page: Page) -> Outlook {
         self.track(page).outlook
+    }
+
+    pub fn last_use(&self, page: Page) -> u64 {
+        self.track(page).used
     }
 
     pub fn distance(&self, page: Page) -> u64 {
@@ -131,7 +146,9 @@ impl Forecast {
                         let closed = |gap: &mut Gap| gap.close(now - used, index < kept);
                         self.log.edit_gap(track.gap, closed);
                     }
-                    *track = Track { used: now, gap, ..Track::default() };
+                    let unmet = Some(track.outlook)
+                        .filter(|old| (now + 1..UNKNOWN).contains(&old.due) && !old.freed_first);
+                    *track = Track { used: now, gap, unmet, ..Track::default() };
                     distinct += 1;
                 }
                 gap += 1;
@@ -182,21 +199,27 @@ impl Forecast {
     }
 
     /// Gives the present launch's pages the outlook that their counterparts had.
-    pub fn predict(&mut self, pages: &[Page]) {
+    pub fn predict(&mut self, pages: &[Page], arguments: &[Argument], page_bytes: u64) {
         let Some(period) = self.period() else { return };
         let (log, now) = (&self.log, self.now());
         let mut pages = pages.iter();
-        for (position, present) in log.uses(now).enumerate() {
+        for (position, (present, argument)) in log.uses(now).zip(arguments).enumerate() {
             let past = alignment::counterpart(log, now - period, position, present);
-            for (index, page) in pages.by_ref().take(present.pages as usize).enumerate() {
-                let Some(gap) = past.and_then(|past| log.gap_like(past, present, index)) else {
-                    continue;
-                };
+            let parts = argument.span.split(page_bytes).zip(pages.by_ref());
+            for (index, (part, page)) in parts.enumerate() {
+                let Some(past) = past else { continue };
+                let Some(gap) = log.gap_like(past, present, index) else { continue };
+                let Gap { fate, freed_first, refilled_soon, .. } = gap;
                 let due = gap.length().map_or(UNKNOWN, |length| now + length);
-                let outlook = &mut self.tracks[page.index()].outlook;
-                if outlook.fate == Fate::Open || due < outlook.due {
-                    let Gap { fate, freed_first, refilled_soon, .. } = gap;
-                    *outlook = Outlook { due, fate, freed_first, refilled_soon };
+                let doubtful = part.len() < page_bytes && !past.lies_like(present);
+                let track = &mut self.tracks[page.index()];
+                let own = Outlook { due, fate, freed_first, refilled_soon, doubtful };
+                let outlook = match track.unmet.filter(|_| doubtful) {
+                    Some(other) if other.due < due || freed_first => Outlook { doubtful, ..other },
+                    _ => own,
+                };
+                if track.outlook.fate == Fate::Open || outlook.due < track.outlook.due {
+                    track.outlook = outlook;
                 }
             }
         }
