@@ -174,6 +174,16 @@ fn an_isolated_kernel_can_use_only_what_it_names() {
 }
 
 #[test]
+fn pages_of_a_failed_allocation_serve_a_later_one() {
+    let driver = driver("");
+    let mut program = Program::new(builder(Backend::Cuda, 8));
+    driver.fail(um_standin::Failure::of("cuMemMap").nth(2));
+    assert!(program.try_alloc(3 * PAGE).is_err());
+    let _elsewhere = [program.filled(512), program.filled(3 * PAGE)];
+    program.finish(&driver);
+}
+
+#[test]
 fn a_failed_wait_at_the_start_of_paging_is_tried_again() {
     let driver = driver("");
     let mut program = Program::new(builder(Backend::Cuda, 8));

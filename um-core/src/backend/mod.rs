@@ -197,14 +197,20 @@ pub unsafe trait Backend: Any + Send + Sync {
         None
     }
 
+    /// Lets the frames of this region be mapped in the first device's window as late as
+    /// [`grant_access`](Self::grant_access), which then comes before any kernel uses them.
+    fn map_lazily(&self, _region: Span) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes away the first device's access to the pages of `span` that no span of `kept` touches,
-    /// stale mappings included. The device is idle. A step gives back the access that it needs.
+    /// stale mappings included. The device is idle. Steps do not need that access.
     fn revoke_access(&self, _span: Span, _kept: &[Span]) -> Result<()> {
         Ok(())
     }
 
-    /// Gives that access back to the mapped pages that `span` touches.
-    fn restore_access(&self, _span: Span) -> Result<()> {
+    /// Gives kernels access to the mapped pages that `span` touches.
+    fn grant_access(&self, _span: Span) -> Result<()> {
         Ok(())
     }
 

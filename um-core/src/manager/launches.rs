@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Region;
 use super::hazards::Fences;
 use super::page_hazards::PageHazards;
@@ -16,7 +18,8 @@ impl Shared {
         let region = self.reserve(&mut state, bytes, RegionKind::SmallBuffers, Home::Pages)?;
         let (host_limit, planned) = (self.host_limit, self.header.policy == "auto");
         let begin = HeapInput::Begin { region: region.span.region(), host_limit, planned };
-        if let Err(error) = self.apply(&mut state, &Input::Heap(begin)) {
+        let begun = self.apply(&mut state, &Input::Heap(begin));
+        if let Err(error) = begun.and_then(|_| self.backend.map_lazily(region.span)) {
             drop(state);
             return self.end_heap(&region).and(Err(error));
         }
@@ -41,19 +44,29 @@ impl Shared {
         let mut allocate = || {
             let ready_at = self.apply(&mut state, &Input::Heap(HeapInput::Allocate(block)))?;
             // Pages that kernels could use before need no second look.
-            if ready_at > state.heap_settled_at {
-                self.drain(&mut state)?;
-                self.wait_for_block(&mut state, block)?;
-                state.heap_settled_at = ready_at;
+            if !state.engine.is_paging() && state.heap_settled_at.is_none_or(|at| ready_at > at) {
+                let unknown = state.heap_settled_at.is_none();
+                let pages = if unknown { self.pages(|pages| pages.heap) } else { block };
+                let (_, queued) = self.mover.counts();
+                self.drive(&mut state, queued)?;
+                self.make_usable(&mut state, pages)?;
+                state.heap_settled_at = Some(queued);
             }
             Ok(())
         };
         if let Err(error) = allocate() {
+            state.heap_settled_at = None;
             // Also after a refusal, which a replay with more room does not meet.
             let _ = self.apply(&mut state, &Input::Heap(HeapInput::Free(block)));
             return Err(error);
         }
         Ok(state.engine.is_paging())
+    }
+
+    /// Returns when any stream can use these pages, whose steps have been started.
+    fn make_usable(&self, state: &mut Locked<'_>, block: Span) -> Result<()> {
+        self.unlocked(state, || self.backend.grant_access(block))?;
+        self.wait_for_block(state, block)
     }
 
     fn wait_for_block(&self, state: &mut Locked<'_>, block: Span) -> Result<()> {
@@ -80,15 +93,14 @@ impl Shared {
             return Ok(());
         }
         self.drive(&mut state, ready_at)?;
-        self.unlocked(&mut state, || self.backend.restore_access(block))?;
-        self.wait_for_block(&mut state, block)
+        self.make_usable(&mut state, block)
     }
 
     /// Gives the engine a [`HeapInput::Launch`], and makes the stream wait until `spans` are ready.
     pub fn open_launch(
         &self,
         launch: &Input,
-        spans: impl Iterator<Item = Span> + Clone,
+        spans: impl Iterator<Item = Span>,
         stream: &Stream,
     ) -> Result<()> {
         if !self.backend.accepts(stream) || stream.device() != Device(0) {
@@ -111,16 +123,15 @@ impl Shared {
         &self,
         state: &mut Locked<'_>,
         ready_at: u64,
-        spans: impl Iterator<Item = Span> + Clone,
+        spans: impl Iterator<Item = Span>,
         stream: &Stream,
     ) -> Result<()> {
         self.drive(state, ready_at)?;
         let (lane, mut fences) = (stream.queue().lane(), Fences::new());
-        let revoked = self.pages(|pages| {
-            spans.clone().fold(false, |revoked, span| pages.open(span, lane, &mut fences) | revoked)
-        });
-        for span in spans.filter(|_| revoked) {
-            self.unlocked(state, || self.backend.restore_access(span))?;
+        let closed: SmallVec<[Span; 8]> =
+            self.pages(|pages| spans.filter(|span| pages.open(*span, lane, &mut fences)).collect());
+        for span in closed {
+            self.unlocked(state, || self.stopwatch.time(|| self.backend.grant_access(span)))?;
             self.pages(|pages| pages.granted(span));
         }
         if fences.is_empty() {

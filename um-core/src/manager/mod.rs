@@ -103,7 +103,7 @@ impl Manager {
                 copied_bytes: 0,
                 exposed: false,
                 concealed_at: 0,
-                heap_settled_at: 0,
+                heap_settled_at: None,
                 users_of_erased: Vec::new(),
             }),
             mover: Mover::new(backend.clone(), memory.clone(), health.clone(), page_bytes),

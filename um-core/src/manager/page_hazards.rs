@@ -18,8 +18,8 @@ struct Uses {
     before: Fences,
     /// The last launch of each lane since then. Each has waited for all of `before`.
     launches: SmallVec<[(u64, Fence); 1]>,
-    /// The count of isolations when a launch last had the page.
-    granted_at: u64,
+    /// The count of isolations when a launch last had the page, unless it has been mapped since.
+    granted_at: Option<u64>,
 }
 
 impl Uses {
@@ -73,13 +73,13 @@ impl PageHazards {
         }
     }
 
-    /// Adds to `fences` those that a launch on `lane` must wait for. Returns whether an isolation
-    /// may have taken some of the pages' access away.
+    /// Adds to `fences` those that a launch on `lane` must wait for. Returns whether some of the
+    /// pages may lack access, after an isolation or a new mapping.
     pub fn open(&mut self, span: Span, lane: u64, fences: &mut Fences) -> bool {
         self.freed.get_or_insert_default();
         let (isolations, mut revoked) = (self.isolations, false);
         self.each(span, |uses| {
-            revoked |= uses.granted_at != isolations;
+            revoked |= uses.granted_at != Some(isolations);
             if !uses.launches.iter().any(|(known, _)| *known == lane) {
                 let foreign = uses.before.iter().filter(|fence| fence.lane() != lane);
                 foreign.for_each(|fence| add(fences, fence));
@@ -91,7 +91,7 @@ impl PageHazards {
     /// Notes that the pages have their access.
     pub fn granted(&mut self, span: Span) {
         let isolations = self.isolations;
-        self.each(span, |uses| uses.granted_at = isolations);
+        self.each(span, |uses| uses.granted_at = Some(isolations));
     }
 
     pub fn isolated(&mut self) {
@@ -128,6 +128,7 @@ impl PageHazards {
     pub fn inherit(&mut self, page: Span, last_users: &[Fence]) {
         self.each(page, |uses| {
             uses.close();
+            uses.granted_at = None;
             last_users.iter().for_each(|fence| add(&mut uses.before, fence));
             if uses.before.len() >= MANY {
                 uses.before.retain(|fence| !fence.has_passed());

@@ -54,8 +54,9 @@ pub(super) struct State {
     pub exposed: bool,
     /// How many steps must have run before no freed bytes show at a unified address.
     pub concealed_at: u64,
-    /// The heap's pages that were mapped within this many steps are ready for any kernel.
-    pub heap_settled_at: u64,
+    /// The heap's pages that were mapped within this many steps are ready for any kernel. After
+    /// an allocation has failed, that is not known.
+    pub heap_settled_at: Option<u64>,
     /// Kernels that were using bytes when those were erased, before faults could happen.
     pub users_of_erased: Vec<Fence>,
 }

@@ -214,7 +214,7 @@ impl Heap {
         opened.map(|()| Launch { heap: self, uses, stream, open: true })
     }
 
-    fn spans(&self, uses: &[(Range<u64>, Use)]) -> impl Iterator<Item = Span> + Clone {
+    fn spans(&self, uses: &[(Range<u64>, Use)]) -> impl Iterator<Item = Span> {
         uses.iter().map(|(range, _)| self.span(range))
     }
 

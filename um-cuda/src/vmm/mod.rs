@@ -223,6 +223,9 @@ unsafe impl Backend for CudaBackend {
             let addresses = window.base..window.base + region.bytes;
             // The region's users have ended, and a wait for them could only fail.
             windows.retire(addresses.clone(), &[]);
+            if windows.lazy == addresses {
+                windows.lazy = 0..0;
+            }
             unmapped &= twice(|| windows.unmap_range(addresses.clone())).is_ok();
         }
         if unmapped {
@@ -267,13 +270,18 @@ unsafe impl Backend for CudaBackend {
         self.only_queues(step).unwrap_or(false)
     }
 
+    fn map_lazily(&self, span: Span) -> Result<()> {
+        self.links[0].windows.lock().lazy = self.region(span)?.addresses(Device(0), span);
+        Ok(())
+    }
+
     fn revoke_access(&self, span: Span, kept: &[Span]) -> Result<()> {
         let (_current, region) = (self.enter()?, self.region(span)?);
         let kept: Vec<_> = kept.iter().map(|span| region.addresses(Device(0), *span)).collect();
         self.links[0].windows.lock().revoke(region.addresses(Device(0), span), &kept)
     }
 
-    fn restore_access(&self, span: Span) -> Result<()> {
+    fn grant_access(&self, span: Span) -> Result<()> {
         let (_current, region) = (self.enter()?, self.region(span)?);
         self.links[0].windows.lock().grant(region.addresses(Device(0), span))
     }
@@ -307,6 +315,9 @@ impl Drop for CudaBackend {
         }
         for id in self.regions.get_mut().keys().copied().collect::<Vec<_>>() {
             self.release(id);
+        }
+        for link in &self.links {
+            let _ = twice(|| link.windows.lock().unmap_aliases());
         }
         self.frames.get_mut().clear();
         self.host = HostPages::default();

@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::smallvec;
-use um_core::backend::{Backend, Backing, Fence, Frame, Span, Step};
+use um_core::backend::{Backing, Fence, Frame, Span, Step};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
+use super::window::Windows;
 use super::{CudaBackend, HostSide, Region};
 use crate::driver::cu;
 use crate::home::zero_host;
@@ -21,6 +22,10 @@ impl Region {
     pub(super) fn addresses(&self, device: Device, span: Span) -> Range<u64> {
         self.window(device, span)..self.window(device, span) + span.len()
     }
+}
+
+fn is_lazy(windows: &Windows, first: u64, backing: &[Backing]) -> bool {
+    windows.lazy.contains(&first) && !backing.contains(&Backing::Host)
 }
 
 impl CudaBackend {
@@ -43,10 +48,6 @@ impl CudaBackend {
             }
             Step::Copy { span, from, to } => {
                 let _range = Profiled::new(format_args!("um copy to {to}"));
-                // A page is filled right after its mapping, but may be saved long after an isolation.
-                if from == Device(0).into() {
-                    self.restore_access(span)?;
-                }
                 let fence = self.copy(span, from, to, after)?;
                 if let Location::Device(device) = to {
                     // Only now: a copy that is tried again must follow what its first try queued.
@@ -78,7 +79,10 @@ impl CudaBackend {
                 let region = self.region(span)?;
                 let memories = self.memories(&region, span, backing)?;
                 let windows = self.links[device.0].windows.try_lock();
-                windows.is_some_and(|windows| windows.has(region.window(device, span), &memories))
+                let first = region.window(device, span);
+                windows.is_some_and(|windows| {
+                    is_lazy(&windows, first, backing) || windows.has(first, &memories)
+                })
             }
             Step::Unmap { .. } => !self.synchronous,
             Step::Copy { span, .. } => match &self.region(span)?.host {
@@ -105,7 +109,12 @@ impl CudaBackend {
         let (region, link) = (self.region(span)?, &self.links[device.0]);
         let memories = self.memories(&region, span, backing)?;
         let _current = link.outward.context.enter()?;
-        link.windows.lock().map(region.window(device, span), &memories)?;
+        let (mut windows, first) = (link.windows.lock(), region.window(device, span));
+        match is_lazy(&windows, first, backing) {
+            true => windows.defer(first, &memories),
+            false => windows.map(first, &memories)?,
+        }
+        drop(windows);
         link.inward.iter().try_for_each(|lane| lane.follow(after))
     }
 
@@ -140,11 +149,19 @@ impl CudaBackend {
             _ => self.host.parts(span)?,
         };
         lane.run(after, |stream| {
-            parts.into_iter().try_for_each(|(part, on_host)| {
+            let lazy = self.links[0].windows.lock().lazy.contains(&region.window(Device(0), span));
+            let longest = if lazy { self.page_bytes } else { 1 << 62 };
+            let mut pieces = parts.into_iter().flat_map(|(part, on_host)| {
+                part.split(longest).map(move |piece| (piece, on_host + (piece.start - part.start)))
+            });
+            pieces.try_for_each(|(part, on_host)| {
                 let [to, from] = [to, from].map(|at| match at {
-                    Location::Host => on_host,
-                    Location::Device(device) => region.window(device, part),
+                    Location::Host => Ok(on_host),
+                    Location::Device(device) => {
+                        self.links[device.0].windows.lock().reach(region.window(device, part))
+                    }
                 });
+                let (to, from) = (to?, from?);
                 // SAFETY: as above, and the host's side is the slot that the page has.
                 unsafe { cu!(cuMemcpyAsync(to, from, part.len() as usize, stream)) }
             })

@@ -4,15 +4,19 @@
 //! page's mapping is only marked stale, and its frame is mapped at the next page's address too. The
 //! stream order keeps the two uses apart. A stale mapping is removed when its address or its memory
 //! is needed, by when its kernels have long ended, or is revived if the page gets the same memory.
+//!
+//! A program's host can be far ahead of a page's write-back when it asks for the page again. So in
+//! its heap a new mapping is put off until a launch needs it, and copies reach the frame by an alias.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use um_core::Result;
 use um_core::backend::Fence;
 
-use super::memory::Rights;
+use super::memory::{Reservation, Rights};
 use crate::driver::cu;
 
 struct Mapping {
@@ -30,11 +34,43 @@ pub(super) struct Windows {
     /// By device address.
     mappings: BTreeMap<u64, Mapping>,
     by_memory: FxHashMap<u64, FxHashSet<u64>>,
+    /// The addresses whose frames are mapped only when they are granted.
+    pub lazy: Range<u64>,
+    /// The frame that each of those is waiting for.
+    deferred: BTreeMap<u64, u64>,
+    /// An address of its own, for each frame that has needed one.
+    aliases: FxHashMap<u64, Reservation>,
 }
 
 impl Windows {
     pub fn new(page_bytes: u64, rights: Rights) -> Self {
-        Self { page_bytes, rights, mappings: BTreeMap::new(), by_memory: FxHashMap::default() }
+        let (mappings, by_memory, lazy, deferred, aliases) = Default::default();
+        Self { page_bytes, rights, mappings, by_memory, lazy, deferred, aliases }
+    }
+
+    /// Notes the frames for the lazy pages from `first` on.
+    pub fn defer(&mut self, first: u64, frames: &[u64]) {
+        for (address, &frame) in (first..).step_by(self.page_bytes as usize).zip(frames) {
+            if self.mappings.get(&address).is_none_or(|old| old.memory != frame) {
+                self.deferred.insert(address, frame);
+            }
+        }
+    }
+
+    /// Where a copy can reach the byte at `address`, and the rest of its page.
+    pub fn reach(&mut self, address: u64) -> Result<u64> {
+        let (page, within) = (address - address % self.page_bytes, address % self.page_bytes);
+        let revoked = || Some(self.mappings.get(&page).filter(|mapping| !mapping.granted)?.memory);
+        let Some(frame) = self.deferred.get(&page).copied().or_else(revoked) else {
+            return Ok(address);
+        };
+        let alias = match self.aliases.entry(frame) {
+            Entry::Occupied(known) => known.get().base,
+            Entry::Vacant(new) => {
+                new.insert(Reservation::new(self.page_bytes, self.page_bytes)?).base
+            }
+        };
+        self.map(alias, &[frame]).map(|()| alias + within)
     }
 
     /// Whether these handles are already mapped at the pages from `first` on.
@@ -48,22 +84,30 @@ impl Windows {
     pub fn map(&mut self, first: u64, memories: &[u64]) -> Result<()> {
         let addresses = (first..).step_by(self.page_bytes as usize);
         for (address, &memory) in addresses.zip(memories) {
-            if self.mappings.get(&address).is_some_and(|old| old.memory == memory) {
-                continue;
-            }
-            self.unmap(address)?;
-            // SAFETY: the address is a page of one of our reservations, and has no mapping.
-            unsafe { cu!(cuMemMap(address, self.page_bytes as usize, 0, memory, 0)) }?;
-            self.mappings
-                .insert(address, Mapping { memory, granted: false, last_users: Vec::new() });
-            self.by_memory.entry(memory).or_default().insert(address);
+            self.map_page(address, memory)?;
         }
         self.grant(first..first + memories.len() as u64 * self.page_bytes)
     }
 
-    /// Gives access to the mappings that these addresses touch. One call grants a whole run.
+    fn map_page(&mut self, address: u64, memory: u64) -> Result<()> {
+        if self.mappings.get(&address).is_some_and(|old| old.memory == memory) {
+            return Ok(());
+        }
+        self.unmap(address)?;
+        // SAFETY: the address is a page of one of our reservations, and has no mapping.
+        unsafe { cu!(cuMemMap(address, self.page_bytes as usize, 0, memory, 0)) }?;
+        self.mappings.insert(address, Mapping { memory, granted: false, last_users: Vec::new() });
+        self.by_memory.entry(memory).or_default().insert(address);
+        Ok(())
+    }
+
+    /// Gives access to the pages that these addresses touch. One call grants a whole run.
     pub fn grant(&mut self, addresses: Range<u64>) -> Result<()> {
         let first = addresses.start - addresses.start % self.page_bytes;
+        while let Some((&address, &frame)) = self.deferred.range(first..addresses.end).next() {
+            self.map_page(address, frame)?;
+            self.deferred.remove(&address);
+        }
         let pages = self.mappings.range_mut(first..addresses.end);
         let mut pages: Vec<_> = pages.filter(|(_, mapping)| !mapping.granted).collect();
         for run in pages.chunk_by_mut(|a, b| a.0 + self.page_bytes == *b.0) {
@@ -91,9 +135,12 @@ impl Windows {
 
     /// Marks mappings as stale.
     pub fn retire(&mut self, addresses: Range<u64>, last_users: &[Fence]) {
-        for (_, mapping) in self.mappings.range_mut(addresses) {
+        for (_, mapping) in self.mappings.range_mut(addresses.clone()) {
             // Those from before it was revived are dropped: every use since has come after them.
             mapping.last_users = last_users.to_vec();
+        }
+        while let Some((&address, _)) = self.deferred.range(addresses.clone()).next() {
+            self.deferred.remove(&address);
         }
     }
 
@@ -108,7 +155,15 @@ impl Windows {
     /// Removes every mapping of some memory. They are all stale.
     pub fn unmap_memory(&mut self, memory: u64) -> Result<()> {
         let addresses = self.by_memory.get(&memory).cloned().unwrap_or_default();
-        addresses.into_iter().try_for_each(|address| self.unmap(address))
+        addresses.into_iter().try_for_each(|address| self.unmap(address))?;
+        self.aliases.remove(&memory);
+        Ok(())
+    }
+
+    /// Removes the aliases, once their copies have ended.
+    pub fn unmap_aliases(&mut self) -> Result<()> {
+        let frames: Vec<u64> = self.aliases.keys().copied().collect();
+        frames.into_iter().try_for_each(|frame| self.unmap_memory(frame))
     }
 
     fn unmap(&mut self, address: u64) -> Result<()> {
