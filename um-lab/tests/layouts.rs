@@ -157,6 +157,10 @@ fn a_counter_or_a_size_is_never_taken_for_the_key() {
     assert_refused("sda,9\nsdb,4\nsda,7\n", "", &["--column 1 or --column 2"]);
     assert_refused("1,pear\n2,fig\n3,pear\n", "", &["--column 1 or --column 2"]);
     assert_read("day,url\n1 Mar 2024,/a\n2 Mar 2024,/a\n", "", (2, 1), "--column url");
+    let twins = "{\"_id\": 1, \"id\": 7}\n{\"_id\": 2, \"id\": 7}\n";
+    assert_refused(twins, "", &["--column _id or --column id"]);
+    assert_read(twins, "--column _id", (2, 2), "--column _id");
+    assert_read("gemm,0\nrelu,8\n", "--addresses", (2, 1), "--column 2");
     assert_read(",0\n0,7\n1,7\n", "--column 2", (2, 1), "1 of title or header");
     let ragged = "1 x 9\n2 y 9 0 8\n3 x 9\n4 x 9\n";
     assert_refused(ragged, "--column 2", &["line 2:", "--header 0"]);

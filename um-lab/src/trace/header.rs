@@ -41,7 +41,8 @@ fn is_units(row: &Row) -> bool {
         && row.values().all(|text| bracketed(text) || UNITS.contains(&&*text.to_lowercase()))
 }
 
-/// The first separator that gives a known header, or cuts most rows into numbers or, where there are few, into anything.
+/// The first separator that gives a known header, or cuts most rows into numbers or, where there
+/// are few, into anything.
 fn separators(cut: impl Fn(&[u8]) -> Vec<Row>) -> &'static [u8] {
     let samples = SEPARATORS.map(|separators| (separators, cut(separators)));
     let score = |(separators, rows): &(&[u8], Vec<Row>), test: fn(&Row) -> bool| {

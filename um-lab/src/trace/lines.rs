@@ -1,4 +1,5 @@
-//! Numbered lines of bounded length, whichever of LF, CRLF and CR ends them, and the errors of reading.
+//! Numbered lines of bounded length, whichever of LF, CRLF and CR ends them, and the errors of
+//! reading.
 
 use std::borrow::Cow;
 use std::fmt::Display;

@@ -130,10 +130,9 @@ impl Reading {
 }
 
 fn columns(Sample { names, rows, width, .. }: &Sample) -> Vec<Column<'_>> {
-    let simple: Vec<String> = names.iter().map(|name| simplify(name)).collect();
     let column = |at: usize| {
-        let name = simple.get(at).cloned().unwrap_or_default();
-        let is_unique = || simple.iter().filter(|other| **other == name).count() == 1;
+        let name = names.get(at).map_or(String::new(), |name| simplify(name));
+        let is_unique = || names.iter().filter(|other| **other == names[at]).count() == 1;
         let label = match name.contains(char::is_alphabetic) && names[at].len() < 64 && is_unique()
         {
             true => names[at].replace(|c: char| !c.is_alphanumeric(), "_"),
@@ -161,7 +160,11 @@ fn find<'a>(
     let Some(text) = flags.get(flag) else { return Ok(Vec::new()) };
     let one = |text: &str| {
         let name = simplify(text);
-        let named: Vec<_> = all.iter().filter(|one| !name.is_empty() && one.name == name).collect();
+        let mut named =
+            Vec::from_iter(all.iter().filter(|one| !name.is_empty() && one.name == name));
+        if named.len() > 1 && sample.names.iter().any(|name| name == text) {
+            named.retain(|one| sample.names[one.at] == text);
+        }
         let numbered = text.trim().parse().ok().and_then(|n: usize| all.get(n.checked_sub(1)?));
         let (how_many, numbers) = match (&named[..], numbered) {
             ([column], _) => return Ok(*column),
@@ -173,7 +176,8 @@ fn find<'a>(
         };
         let (text, found) = (excerpt(text), list(&Vec::from_iter(all), sample));
         Err(format!(
-            "there is {how_many} column {text}; pass --{flag} with {numbers}a name (found: {found}), or another --separator or --header"
+            "there is {how_many} column {text}; pass --{flag} with {numbers}a name \
+             (found: {found}), or another --separator or --header"
         ))
     };
     let is_list =
@@ -197,6 +201,7 @@ fn guess_key<'a>(
     ];
     let named = named.into_iter().find(|found| !found.is_empty()).unwrap_or_default();
     let mut possible = those(&|one| one.could_be_key());
+    possible.retain(|one| flags.addresses() != Some(true) || one.spelling(false) != Spelling::Text);
     // Beside a counter, words are the keys.
     if let [only] = those(&|one| one.could_be_key() && one.most(is_numeric))[..]
         && !only.is_sorted()

@@ -14,6 +14,8 @@ use super::lines::{
 
 /// The longest JSON object. One may list thousands of ids.
 const MAX_OBJECT_BYTES: usize = 1 << 20;
+/// Keys past this many are not looked at.
+const MAX_KEYS: usize = 256;
 /// How many rows a table is judged by, its title and header among them.
 const SAMPLE_ROWS: usize = 160;
 
@@ -183,7 +185,7 @@ impl Rows {
                 at_line(row.line, format!("{} is {what} JSON; {advice}", excerpt(rest)))
             };
             let truncated = match values.next() {
-                Some(Ok(value)) => break (value.get(), values.byte_offset()),
+                Some(Ok(value)) => break (value, values.byte_offset()),
                 Some(Err(cause)) if !cause.is_eof() => return Err(problem("malformed")),
                 found => found.map(|_| problem("truncated")),
             };
@@ -211,22 +213,21 @@ impl Rows {
             }
         };
         *at += length;
-        let bare =
-            || [(if value.starts_with('[') { "list" } else { "page" }.to_owned(), value)].into();
-        let object = serde_json::from_str::<BTreeMap<String, &RawValue>>(value);
-        let pairs: Vec<_> = object.map_or_else(
-            |_| bare(),
-            |all| all.into_iter().map(|(key, raw)| (key, raw.get())).collect(),
-        );
-        for (key, raw) in pairs {
-            let respelled = || self.names.iter().position(|name| simplify(name) == simplify(&key));
-            let place = self.names.iter().position(|name| *name == key).or_else(respelled);
+        let object: BTreeMap<String, &RawValue> =
+            serde_json::from_str(value.get()).unwrap_or_else(|_| {
+                [(if value.get().starts_with('[') { "list" } else { "page" }.into(), value)].into()
+            });
+        for (key, raw) in &object {
+            let respelled =
+                |name: &String| !object.contains_key(name) && simplify(name) == simplify(key);
+            let place = self.names.iter().position(|name| name == key);
+            let place = place.or_else(|| self.names.iter().position(respelled));
             let place = place.unwrap_or(self.names.len());
-            if place == self.names.len() && place < 256 {
-                self.names.push(key);
+            if place == self.names.len() && place < MAX_KEYS {
+                self.names.push(key.clone());
             }
             row.fields.resize(row.fields.len().max(place + 1), 0..0);
-            row.fields[place] = row.append(&json_text(raw));
+            row.fields[place] = row.append(&json_text(raw.get()));
         }
         Ok(true)
     }

@@ -86,15 +86,12 @@ impl Table {
                 row.fields[key].end = row.fields[key + extra].end;
                 row.fields.drain(key + 1..=key + extra);
             } else if extra > 0 && !is_json {
+                let advice = "; correct it, or pass --separator, or --header 0 for uneven rows";
                 let problem = format!(
                     "{} has {count} fields where the table has {width}",
                     excerpt(&row.text)
                 );
-                return Err(at_line(
-                    row.line,
-                    problem
-                        + "; correct it, or pass another --separator, or --header 0 if rows differ in length",
-                ));
+                return Err(at_line(row.line, problem + advice));
             }
             self.push(&row, out)?;
             while is_plain && let Some(value) = self.rows.lines.next_decimal() {
@@ -143,6 +140,7 @@ impl Table {
         } else if op == Op::Delete {
             out.skip("deleting", 1);
         }
+        let repeats = if op == Op::Delete { 1 } else { repeats };
         let mut push = |text: &str| self.push_key(row, text, Use { op, length, repeats }, out);
         match list {
             Some(list) => list.iter().try_for_each(|item| push(&json_text(item.get()))),
