@@ -4,7 +4,7 @@
 
 use um::Dataset;
 
-const NAMES: [&str; 5] = ["a.npy", "a.fvecs", "a.bvecs", "a.fbin", "a.safetensors"];
+const NAMES: [&str; 7] = ["a.npy", "a.fvecs", "a.bvecs", "a.fbin", "a.safetensors", "a.npz", "a.i8bin"];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [format, more, header @ ..] = input else { return };
@@ -22,6 +22,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             table.prefix_bytes() + table.columns() * table.element().bytes()
         );
         assert_eq!(table.bytes(), table.rows() as u64 * table.row_bytes() as u64);
-        assert!(table.offset() + table.bytes() <= file_bytes);
+        assert_eq!(table.shape().iter().product::<usize>(), table.rows() * table.columns());
+        // A compressed array is larger than its file.
+        assert!(table.offset() + table.bytes() <= file_bytes || name.ends_with("npz"));
     }
 });

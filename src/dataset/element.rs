@@ -1,4 +1,4 @@
-//! The element types of dataset files, and their conversion to `f64`, which is exact for all.
+//! The element types of dataset files, and their conversion to `f64`.
 
 use std::fmt;
 
@@ -18,20 +18,69 @@ pub enum Element {
     F32,
     /// IEEE double precision.
     F64,
+    /// A signed byte.
+    I8,
+    /// An unsigned integer of 16 bits.
+    U16,
+    /// A signed integer of 16 bits.
+    I16,
+    /// An unsigned integer of 32 bits.
+    U32,
+    /// A signed integer of 32 bits.
+    I32,
+    /// An unsigned integer of 64 bits.
+    U64,
+    /// A signed integer of 64 bits.
+    I64,
+    /// A byte that is 0 or 1.
+    Bool,
+    /// Two `f32`: a real part and an imaginary one.
+    Complex64,
+    /// Two `f64`: a real part and an imaginary one.
+    Complex128,
 }
+
+/// Each type with its name, its size, and its names in `.npy` and `.safetensors` files.
+const TYPES: [(Element, &str, usize, Option<&str>, Option<&str>); 15] = [
+    (Element::U8, "u8", 1, Some("u1"), Some("U8")),
+    (Element::F16, "f16", 2, Some("f2"), Some("F16")),
+    (Element::Bf16, "bf16", 2, None, Some("BF16")),
+    (Element::F32, "f32", 4, Some("f4"), Some("F32")),
+    (Element::F64, "f64", 8, Some("f8"), Some("F64")),
+    (Element::I8, "i8", 1, Some("i1"), Some("I8")),
+    (Element::U16, "u16", 2, Some("u2"), Some("U16")),
+    (Element::I16, "i16", 2, Some("i2"), Some("I16")),
+    (Element::U32, "u32", 4, Some("u4"), Some("U32")),
+    (Element::I32, "i32", 4, Some("i4"), Some("I32")),
+    (Element::U64, "u64", 8, Some("u8"), Some("U64")),
+    (Element::I64, "i64", 8, Some("i8"), Some("I64")),
+    (Element::Bool, "bool", 1, Some("b1"), Some("BOOL")),
+    (Element::Complex64, "complex64", 8, Some("c8"), Some("C64")),
+    (Element::Complex128, "complex128", 16, Some("c16"), None),
+];
 
 impl Element {
     /// The size of one element.
     pub fn bytes(self) -> usize {
-        match self {
-            Self::U8 => 1,
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 => 4,
-            Self::F64 => 8,
-        }
+        TYPES[self as usize].2
     }
 
-    /// Converts the elements in `bytes`, at any alignment, until either slice ends.
+    /// NumPy's code for it, without the byte order.
+    #[doc(hidden)]
+    pub fn numpy_code(self) -> Option<&'static str> {
+        TYPES[self as usize].3
+    }
+
+    pub(super) fn of_numpy(code: &str) -> Option<Self> {
+        TYPES.iter().find(|known| known.3 == Some(code)).map(|known| known.0)
+    }
+
+    pub(super) fn of_safetensors(name: &str) -> Option<Self> {
+        TYPES.iter().find(|known| known.4 == Some(name)).map(|known| known.0)
+    }
+
+    /// Converts the elements in `bytes`, at any alignment, until either slice ends. That is exact,
+    /// except that integers past 2^53 are rounded. Complex numbers become NaN.
     #[inline]
     pub fn widen(self, bytes: &[u8], out: &mut [f64]) {
         #[inline]
@@ -41,23 +90,31 @@ impl Element {
             }
         }
         match self {
-            Self::U8 => each(bytes, out, |[byte]| byte.into()),
+            Self::U8 | Self::Bool => each(bytes, out, |[byte]| byte.into()),
             Self::F16 => each(bytes, out, |bytes| f16::from_le_bytes(bytes).into()),
             Self::Bf16 => each(bytes, out, |bytes| bf16::from_le_bytes(bytes).into()),
             Self::F32 => each(bytes, out, |bytes| f32::from_le_bytes(bytes).into()),
             Self::F64 => each(bytes, out, f64::from_le_bytes),
+            Self::I8 => each(bytes, out, |bytes| i8::from_le_bytes(bytes).into()),
+            Self::U16 => each(bytes, out, |bytes| u16::from_le_bytes(bytes).into()),
+            Self::I16 => each(bytes, out, |bytes| i16::from_le_bytes(bytes).into()),
+            Self::U32 => each(bytes, out, |bytes| u32::from_le_bytes(bytes).into()),
+            Self::I32 => each(bytes, out, |bytes| i32::from_le_bytes(bytes).into()),
+            Self::U64 => each(bytes, out, |bytes| u64::from_le_bytes(bytes) as f64),
+            Self::I64 => each(bytes, out, |bytes| i64::from_le_bytes(bytes) as f64),
+            Self::Complex64 => each::<8>(bytes, out, |_| f64::NAN),
+            Self::Complex128 => each::<16>(bytes, out, |_| f64::NAN),
         }
     }
 }
 
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::U8 => "u8",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-            Self::F32 => "f32",
-            Self::F64 => "f64",
-        })
+        f.write_str(TYPES[*self as usize].1)
     }
+}
+
+#[test]
+fn the_table_is_in_the_order_of_the_variants() {
+    assert!(TYPES.iter().enumerate().all(|(index, known)| known.0 as usize == index));
 }

@@ -5,16 +5,19 @@
 
 use std::io::Read;
 
-use super::{Element, Layout, take, take_number};
+use super::Element;
+use super::header::{Layout, take, take_number};
 use crate::{Error, Result};
 
 const MAX_HEADER_BYTES: u64 = 1 << 16;
-const TYPES: &str = "save it as float16, float32, float64 or uint8";
+const TYPES: &str =
+    "save it as bools, integers, or float or complex numbers of up to 64 bits a part";
 
-pub(super) fn parse(file: &mut dyn Read) -> Result<Layout> {
+/// The header, and where the elements start.
+fn read_header(file: &mut dyn Read) -> Result<(Header, u64)> {
     let magic = take(file, 6)?;
     if magic.starts_with(b"PK") {
-        return Err(Error::invalid("this is an .npz archive; save one array with numpy.save"));
+        return Err(Error::invalid("this is an .npz archive; end its name in .npz"));
     } else if magic != b"\x93NUMPY" {
         return Err(Error::invalid("this is not a .npy file; write it with numpy.save"));
     }
@@ -34,8 +37,19 @@ pub(super) fn parse(file: &mut dyn Read) -> Result<Layout> {
         Error::invalid("the header is damaged: it must give descr, fortran_order and shape")
     })?;
 
-    let layout = Layout::dense(element(header.descr)?, &header.shape, 8 + length_bytes + length)?;
-    if header.fortran_order && layout.rows > 1 && layout.columns > 1 {
+    Ok((header, 8 + length_bytes + length))
+}
+
+/// The shape and the type, whether or not they can be used.
+pub(super) fn summary(file: &mut dyn Read) -> Result<(Vec<u64>, String)> {
+    read_header(file).map(|(header, _)| (header.shape, header.descr))
+}
+
+pub(super) fn parse(file: &mut dyn Read) -> Result<Layout> {
+    let (Header { descr, fortran_order, shape }, offset) = read_header(file)?;
+    let layout = Layout::dense(element(&descr)?, shape, offset);
+    let long_axes = layout.shape.iter().filter(|&&length| length > 1).count();
+    if fortran_order && long_axes > 1 && layout.bytes() > 0 {
         return Err(Error::invalid(
             "the array is in Fortran order, so its rows are not contiguous; \
              save numpy.ascontiguousarray(array) instead",
@@ -45,15 +59,15 @@ pub(super) fn parse(file: &mut dyn Read) -> Result<Layout> {
 }
 
 fn element(descr: &str) -> Result<Element> {
-    let element = match descr.trim_start_matches(['<', '>', '|', '=']) {
-        "u1" => return Ok(Element::U8),
-        "f2" => Element::F16,
-        "f4" => Element::F32,
-        "f8" => Element::F64,
-        "[" => return Err(Error::invalid(format!("structured types are not supported; {TYPES}"))),
-        _ => return Err(Error::invalid(format!("the type {descr:?} is not supported; {TYPES}"))),
-    };
-    if descr.starts_with('>') {
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    let element = Element::of_numpy(code).ok_or_else(|| {
+        Error::invalid(match code {
+            "[" => format!("structured types are not supported; {TYPES}"),
+            "O" => format!("it holds Python objects, as ragged rows do; {TYPES}"),
+            _ => format!("the type {descr:?} is not supported; {TYPES}"),
+        })
+    })?;
+    if descr.starts_with('>') && element.bytes() > 1 {
         let little = descr.replace('>', "<");
         let message = format!("the array is big-endian; save array.astype('{little}') instead");
         return Err(Error::invalid(message));
@@ -61,14 +75,14 @@ fn element(descr: &str) -> Result<Element> {
     Ok(element)
 }
 
-struct Header<'a> {
-    descr: &'a str,
+struct Header {
+    descr: String,
     fortran_order: bool,
     shape: Vec<u64>,
 }
 
-impl<'a> Header<'a> {
-    fn parse(text: &'a str) -> Option<Self> {
+impl Header {
+    fn parse(text: &str) -> Option<Self> {
         let mut text = Cursor(text);
         let (mut descr, mut fortran_order, mut shape) = (None, None, None);
         text.eat("{").then_some(())?;
@@ -78,7 +92,11 @@ impl<'a> Header<'a> {
             match key {
                 // A list of fields. It is refused by type, so the rest does not matter.
                 "descr" if text.eat("[") => {
-                    return Some(Self { descr: "[", fortran_order: false, shape: Vec::new() });
+                    return Some(Self {
+                        descr: "[".into(),
+                        fortran_order: false,
+                        shape: Vec::new(),
+                    });
                 }
                 "descr" => descr = Some(text.string()?),
                 "fortran_order" if text.eat("True") => fortran_order = Some(true),
@@ -88,7 +106,7 @@ impl<'a> Header<'a> {
             }
             text.eat(",");
         }
-        Some(Self { descr: descr?, fortran_order: fortran_order?, shape: shape? })
+        Some(Self { descr: descr?.into(), fortran_order: fortran_order?, shape: shape? })
     }
 }
 

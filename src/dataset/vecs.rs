@@ -1,11 +1,12 @@
 //! The formats of nearest-neighbour benchmarks: `.fvecs` and `.bvecs`, where each row starts with
-//! its length, and `.fbin`, where the file starts with its shape.
+//! its length, and `.fbin`, `.u8bin` and `.i8bin`, where the file starts with its shape.
 //!
 //! None has a signature, so the file's size must fit exactly: that is what catches a wrong format.
 
 use std::io::Read;
 
-use super::{Element, Layout, take_number};
+use super::Element;
+use super::header::{Layout, take_number};
 use crate::{Error, Result};
 
 pub(super) fn parse_vecs(file: &mut dyn Read, file_bytes: u64, element: Element) -> Result<Layout> {
@@ -24,7 +25,7 @@ pub(super) fn parse_vecs(file: &mut dyn Read, file_bytes: u64, element: Element)
              {element} values leave {left} bytes, where a row has {row_bytes}"
         )));
     }
-    Ok(Layout { element, rows, columns, prefix: 4, offset: 0 })
+    Ok(Layout { prefix: 4, ..Layout::dense(element, vec![rows, columns], 0) })
 }
 
 pub(super) fn check_prefix(prefix: &[u8], row: usize, columns: usize) -> Result<()> {
@@ -37,13 +38,14 @@ pub(super) fn check_prefix(prefix: &[u8], row: usize, columns: usize) -> Result<
     }
 }
 
-pub(super) fn parse_fbin(file: &mut dyn Read, file_bytes: u64) -> Result<Layout> {
-    let shape @ [rows, columns] = [take_number(file, 4)?, take_number(file, 4)?];
-    let layout = Layout::dense(Element::F32, &shape, 8)?.within(file_bytes)?;
-    match layout.end() {
-        Some(end) if end < file_bytes => Err(Error::invalid(format!(
-            "the header gives {rows} rows of {columns} f32 values, which end at byte {end}, \
-             but the file has {file_bytes}; correct the header or the format"
+pub(super) fn parse_bin(file: &mut dyn Read, file_bytes: u64, element: Element) -> Result<Layout> {
+    let shape = vec![take_number(file, 4)?, take_number(file, 4)?];
+    let layout = Layout::dense(element, shape, 8).within(file_bytes)?;
+    match 8 + layout.bytes() {
+        end if end < file_bytes => Err(Error::invalid(format!(
+            "the header gives {}, which end at byte {end}, but the file has {file_bytes}; \
+             correct the header or the format",
+            layout.describe()
         ))),
         _ => Ok(layout),
     }

@@ -1,6 +1,7 @@
 // Kernels over the rows of a dataset: k-means and k-NN. Compiled after words.cu, as one unit.
 //
-// Distances are sums of squared differences in float64, so data far from the origin loses nothing.
+// Distances are sums of squared differences in float64, so data far from the origin loses nothing; or
+// else 1 less the cosine, for which the host and kmeans_update give every point the length 1 or 0.
 // A block compares a tile of TILE rows with a group of GROUP points (centres or queries), SLAB
 // columns at a time. Thread t holds the distances of rows t / 8 + 32 i to points t % 8 + 8 j.
 
@@ -9,7 +10,7 @@ constexpr u32 GROUP = 32;
 constexpr u32 SLAB = 32;
 constexpr u32 NONE = ~0u;
 
-enum Element : u64 { U8, F16, BF16, F32, F64 };
+enum Element : u64 { U8, F16, BF16, F32, F64, I8, U16, I16, U32, I32, U64, I64, BOOL };
 
 // Where the lowest number of a bad row goes.
 struct Flaws {
@@ -25,6 +26,7 @@ struct Rows {
   u64 prefix;  // 4 if each row starts with its number of columns, or else 0
   u64 columns;
   u64 element;
+  u64 cosine;
   Flaws* flaws;
 };
 
@@ -38,7 +40,12 @@ static __device__ u32 at_most(u64 value, u32 limit) { return value < limit ? (u3
 static __device__ double widen(u64 bits, u64 element) {
   const u32 low = (u32)bits;
   switch (element) {
-    case U8: return low;
+    case U8: case U16: case U32: case BOOL: return low;
+    case I8: return (signed char)low;
+    case I16: return (short)low;
+    case I32: return (int)low;
+    case U64: return (double)bits;
+    case I64: return (double)(long long)bits;
     case F16: {
       if ((low & 0x7c00) == 0x7c00) return infinity();
       // Moves the fields into a float's places, then corrects the exponent's bias by 2^112.
@@ -79,6 +86,17 @@ static __device__ void stage(Slab* to, const unsigned char* from, u64 stride, u3
   for (u32 i = 0; i < HEIGHT / WARPS; i++) to[warp + WARPS * i][column] = widen(bits[i], ELEMENT);
 }
 
+// Like `stage`, and slower, for the types that vectors seldom have.
+static __device__ void stage_any(Slab* to, const unsigned char* from, u64 stride, u32 height, u32 width,
+                                 u32 size, u64 element) {
+  const u32 column = threadIdx.x % 32;
+#pragma unroll 1
+  for (u32 row = threadIdx.x / 32; row < TILE; row += WARPS) {
+    const bool exists = row < height && column < width;
+    to[row][column] = exists ? widen(load_unaligned(from + row * stride + column * size, size), element) : 0;
+  }
+}
+
 // Stages the slab at `column` of the tile at row `top`.
 static __device__ __forceinline__ void stage_rows(Slab* to, const Rows& r, u64 top, u64 column) {
   const unsigned char* at = r.bytes + top * r.stride + r.prefix;
@@ -88,7 +106,12 @@ static __device__ __forceinline__ void stage_rows(Slab* to, const Rows& r, u64 t
     case F16: stage<TILE, unsigned short, F16>(to, at + 2 * column, r.stride, height, width); break;
     case BF16: stage<TILE, unsigned short, BF16>(to, at + 2 * column, r.stride, height, width); break;
     case F32: stage<TILE, u32, F32>(to, at + 4 * column, r.stride, height, width); break;
-    default: stage<TILE, u64, F64>(to, at + 8 * column, r.stride, height, width);
+    case F64: stage<TILE, u64, F64>(to, at + 8 * column, r.stride, height, width); break;
+    case I8: stage<TILE, unsigned char, I8>(to, at + column, r.stride, height, width); break;
+    default: {
+      const u32 size = r.element == BOOL ? 1 : 2 << (r.element - U16) / 2;
+      stage_any(to, at + size * column, r.stride, height, width, size, r.element);
+    }
   }
 }
 
@@ -100,10 +123,13 @@ static __device__ void check_prefixes(const Rows& r, u64 top) {
 }
 
 // Distances from the tile at row `top` to the first `count` (at most GROUP) of `points`.
-// `staged` says that `tile` already holds the whole of these rows.
-static __device__ __forceinline__ void measure(double (&distance)[4][4], Slab* tile, bool staged,
+// `staged` says that `tile` already holds the whole of these rows. For the cosine, `scales` gets the
+// factor that gives each row the length 1, unless it is null.
+template <bool COSINE>
+static __device__ __forceinline__ void measure(double (&distance)[4][4], double* scales, Slab* tile, bool staged,
                                                const Rows& r, u64 top, const double* points, u32 count) {
   __shared__ Slab group[GROUP];
+  double squares[4] = {};
 #pragma unroll
   for (u32 i = 0; i < 16; i++) distance[i / 4][i % 4] = 0;
   for (u64 column = 0; column < r.columns; column += SLAB) {
@@ -122,9 +148,18 @@ static __device__ __forceinline__ void measure(double (&distance)[4][4], Slab* t
 #pragma unroll
           for (u32 j = 0; j < 4; j++) {
             const u32 c = start + step;
-            const double gap = tile[threadIdx.x / 8 + 32 * i][c] - group[threadIdx.x % 8 + 8 * j][c];
-            distance[i][j] += gap * gap;
+            const double value = tile[threadIdx.x / 8 + 32 * i][c], point = group[threadIdx.x % 8 + 8 * j][c];
+            distance[i][j] += COSINE ? value * point : (value - point) * (value - point);
+            if (COSINE && j == 0) squares[i] += value * value;
           }
+  }
+#pragma unroll
+  for (u32 i = 0; COSINE && i < 4; i++) {
+    const double scale = squares[i] > 0 ? 1 / sqrt(squares[i]) : 0;
+    if (scales && threadIdx.x % 8 == 0) scales[threadIdx.x / 8 + 32 * i] = scale;
+#pragma unroll
+    for (u32 j = 0; j < 4; j++)
+      distance[i][j] = squares[i] < infinity() ? fmax(0.0, 1 - distance[i][j] * scale) : infinity();
   }
 }
 
@@ -133,12 +168,14 @@ struct Assign {
   const double* centres;
   u64 k;
   double* sums;  // for each cluster: the sum of each column, then its count, then its inertia
+  u32* labels;   // for each row of the whole table, its cluster; or null
 };
 
-// Adds each row to the sums of its nearest centre.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign(Assign a) {
+// Adds each row to the sums of its nearest centre; for the cosine, at the length 1.
+template <bool COSINE>
+static __device__ __forceinline__ void assign(const Assign& a) {
   __shared__ Slab tile[TILE];
-  __shared__ double least[TILE];
+  __shared__ double least[TILE], scales[COSINE ? TILE : 1];
   __shared__ u32 label[TILE], next[TILE], head[THREADS];
   const Rows& r = a.rows;
   const bool narrow = r.columns <= SLAB;
@@ -151,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign(Assign a)
     for (u64 base = 0; base < a.k; base += GROUP) {
       double distance[4][4];
       const u32 count = at_most(a.k - base, GROUP);
-      measure(distance, tile, narrow && base, r, top, a.centres + base * r.columns, count);
+      measure<COSINE>(distance, scales, tile, narrow && base, r, top, a.centres + base * r.columns, count);
 #pragma unroll
       for (u32 i = 0; i < 4; i++)
 #pragma unroll
@@ -176,6 +213,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign(Assign a)
         if (exists && nearest[i] == NONE) atomicMin(&r.flaws->not_finite, r.first + top + row);
         label[row] = exists ? nearest[i] : NONE;
         least[row] = best[i];
+        if (exists && a.labels) a.labels[r.first + top + row] = nearest[i];
       }
     }
 
@@ -199,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign(Assign a)
           double sum = 0, inertia = 0;
           u32 members = 0;
           for (u32 row = head[cluster]; row != NONE; row = next[row])
-            sum += tile[row][lane], inertia += least[row], members++;
+            sum += tile[row][lane] * (COSINE ? scales[row] : 1), inertia += least[row], members++;
           if (!members) continue;
           double* sums = a.sums + (base + cluster) * (r.columns + 2);
           if (column + lane < r.columns) atomicAdd(sums + column + lane, sum);
@@ -210,21 +248,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign(Assign a)
   }
 }
 
+extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign(Assign a) { assign<false>(a); }
+extern "C" __global__ void __launch_bounds__(THREADS, 2) kmeans_assign_cosine(Assign a) { assign<true>(a); }
+
 struct Update {
   double* centres;
   u64 k;
   u64 columns;
   double* sums;
+  u64 cosine;
 };
 
-// Moves each centre that has rows to their mean, and clears the sums.
+// Moves each centre that has rows to their mean, or for the cosine to its direction, and clears the sums.
 extern "C" __global__ void __launch_bounds__(THREADS) kmeans_update(Update a) {
   for (u64 cluster = blockIdx.x; cluster < a.k; cluster += gridDim.x) {
     double* sums = a.sums + cluster * (a.columns + 2);
-    const double members = sums[a.columns];
+    double divisor = sums[a.columns];
+    if (a.cosine) {
+      divisor = 0;
+      for (u64 column = 0; column < a.columns; column++) divisor += sums[column] * sums[column];
+      divisor = sqrt(divisor);
+    }
     __syncthreads();
     for (u64 column = threadIdx.x; column < a.columns + 2; column += THREADS) {
-      if (members > 0 && column < a.columns) a.centres[cluster * a.columns + column] = sums[column] / members;
+      if (divisor > 0 && column < a.columns) a.centres[cluster * a.columns + column] = sums[column] / divisor;
       sums[column] = 0;
     }
   }
@@ -237,7 +284,8 @@ struct Distances {
   double* out;  // for each query, its distance to each row
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) knn_distances(Distances a) {
+template <bool COSINE>
+static __device__ __forceinline__ void distances(const Distances& a) {
   __shared__ Slab tile[TILE];
   const Rows& r = a.rows;
   const u64 groups = (a.query_count + GROUP - 1) / GROUP, tiles = (r.count + TILE - 1) / TILE;
@@ -245,7 +293,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) knn_distances(Distances
     const u64 top = piece / groups * TILE, base = piece % groups * GROUP;
     if (base == 0) check_prefixes(r, top);
     double distance[4][4];
-    measure(distance, tile, false, r, top, a.queries + base * r.columns, at_most(a.query_count - base, GROUP));
+    const u32 count = at_most(a.query_count - base, GROUP);
+    measure<COSINE>(distance, nullptr, tile, false, r, top, a.queries + base * r.columns, count);
 #pragma unroll
     for (u32 i = 0; i < 4; i++)
 #pragma unroll
@@ -257,6 +306,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) knn_distances(Distances
       }
   }
 }
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) knn_distances(Distances a) { distances<false>(a); }
+extern "C" __global__ void __launch_bounds__(THREADS, 2) knn_distances_cosine(Distances a) { distances<true>(a); }
 
 struct Neighbor {
   double distance;

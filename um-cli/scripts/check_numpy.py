@@ -74,7 +74,7 @@ def lloyd(table: Table) -> tuple[list[int], float]:
 
 
 def um_run(args: argparse.Namespace, *workload: object) -> Any:
-    data = ["--data", args.file, "--tensor", args.tensor]
+    data = [] if "--data" in workload else ["--data", args.file, "--tensor", args.tensor]
     paging = ["--backend", args.backend, "--budget", args.budget, "--json"]
     command = [str(word) for word in (args.um, "run", *workload, *data, *paging)]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
@@ -116,6 +116,33 @@ def check_kmeans(args: argparse.Namespace, table: Table) -> bool:
     return verdict("counts", found["counts"] == counts, found["inertia"], inertia)
 
 
+def check_cosine(args: argparse.Namespace, table: Table, kind: str) -> bool:
+    """Over two shards of the first rows, scaled to an integer type."""
+    part = table[:4000] if kind.startswith("i") else np.abs(table[:4000])
+    rows = (part * (np.iinfo(kind).max / 2 / np.abs(part).max())).astype(kind)
+    lengths = np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True)
+    units = rows / np.where(lengths > 0, lengths, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, shard in enumerate(np.array_split(rows, 2)):
+            np.save(Path(folder, f"rows_{number}.npy"), shard)
+        np.save(query := Path(folder, "query.npy"), table[-1])
+        out = Path(folder, "out.npz")
+        shared = ["--data", Path(folder, "rows_*"), "--metric", "cosine", "--output", out]
+        small = argparse.Namespace(**{**vars(args), "budget": "64MiB"})
+        um_run(small, "knn", "--queries", query, *shared)
+        nearest = dict(np.load(out))
+        inertia = um_run(small, "kmeans", "-k", CLUSTERS, *shared)["inertia"]
+        clusters = dict(np.load(out))
+    gaps = 1 - units @ table[-1] / np.linalg.norm(table[-1])
+    order = np.argsort(gaps, kind="stable")[:NEIGHBORS]
+    same = np.array_equal(nearest["neighbors"], [order])
+    found = verdict(f"{kind} neighbours", same, 1 + nearest["distances"], 1 + gaps[order])
+    gaps = 1 - units @ clusters["centers"].T
+    same = np.allclose(gaps[np.arange(len(gaps)), clusters["labels"]], gaps.min(1), 0, TOLERANCE)
+    same &= np.allclose(np.linalg.norm(clusters["centers"], axis=1).max(), 1)
+    return verdict(f"{kind} labels", same, inertia, gaps.min(1).sum()) and found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -138,7 +165,8 @@ def main() -> None:
         write_tensor(args.extract, args.tensor, info, data)
         return
     table = widen(info, data)
-    if not all([check_knn(args, table), check_kmeans(args, table)]):
+    cosines = [check_cosine(args, table, kind) for kind in ("i1", "i2", "u4", "i8")]
+    if not all([check_knn(args, table), check_kmeans(args, table), *cosines]):
         sys.exit("um and NumPy disagree")
     print("um agrees with NumPy")
 

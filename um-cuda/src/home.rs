@@ -31,7 +31,7 @@ pub(crate) struct Homes {
 pub(crate) struct OuterHome {
     pub address: u64,
     route: Route,
-    file: Option<(Arc<FileRange>, Mmap)>,
+    file: Option<(Arc<FileRange>, Option<Mmap>)>,
 }
 
 enum Route {
@@ -74,6 +74,10 @@ impl Homes {
     }
 
     pub fn file(&self, file: Arc<FileRange>, bytes: u64) -> Result<OuterHome> {
+        let ring = || shared(&self.ring, || Ring::new(&self.context, &self.quota)).map(Route::Ring);
+        if !file.can_be_mapped() {
+            return Ok(OuterHome { address: 0, route: ring()?, file: Some((file, None)) });
+        }
         // SAFETY: only the driver reads the mapping, and views whose callers vouch for the file.
         let mapping = unsafe {
             MmapOptions::new().offset(file.offset()).len(bytes as usize).map(file.file())
@@ -82,9 +86,9 @@ impl Homes {
         let address = mapping.as_ptr() as u64;
         let route = match self.register(address, bytes, CU_MEMHOSTREGISTER_READ_ONLY) {
             Some(registration) => Route::Direct(registration),
-            None => Route::Ring(shared(&self.ring, || Ring::new(&self.context, &self.quota))?),
+            None => ring()?,
         };
-        Ok(OuterHome { address, route, file: Some((file, mapping)) })
+        Ok(OuterHome { address, route, file: Some((file, Some(mapping))) })
     }
 
     pub fn adopted(&self, address: u64, bytes: u64) -> Result<OuterHome> {

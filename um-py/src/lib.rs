@@ -5,6 +5,7 @@
 
 mod allocator;
 mod buffer;
+mod dataset;
 mod dlpack;
 mod exports;
 mod lease;
@@ -83,18 +84,6 @@ fn prefetchers() -> Vec<&'static str> {
     um::prefetch::names().collect()
 }
 
-/// A dataset's element type, rows, columns, offset and the bytes before each row's elements.
-#[pyfunction]
-fn dataset(
-    py: Python<'_>,
-    path: PathBuf,
-    tensor: Option<&str>,
-) -> PyResult<(String, usize, usize, u64, usize)> {
-    let table = detached(py, || um::Dataset::open(path, tensor))?;
-    let element = table.element().to_string();
-    Ok((element, table.rows(), table.columns(), table.offset(), table.prefix_bytes()))
-}
-
 /// A tensor's name, type and shape, its first byte in the file, and the one after its last.
 type Tensor = (String, String, Vec<usize>, u64, u64);
 
@@ -116,7 +105,8 @@ mod _core {
     use super::{
         allocator::torch_hook,
         buffer::{Buffer, View},
-        command, dataset,
+        command,
+        dataset::{Dataset, find_shards},
         exports::record_stream,
         format_size, host_room,
         lease::Lease,

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use um::{Builder, Device, ManagedBuffer, Stats, Stream};
 
 use crate::buffer::Buffer;
+use crate::dataset::Piece;
 use crate::{Patient, detached, exception};
 
 /// A manager, and its wrappers of the streams that are never destroyed.
@@ -114,6 +115,10 @@ impl Manager {
         bytes: usize,
     ) -> PyResult<Buffer> {
         self.buffer(py, |manager| manager.map_file(path, offset, bytes))
+    }
+
+    fn map_pieces(&self, py: Python<'_>, pieces: Vec<Piece>) -> PyResult<Buffer> {
+        self.buffer(py, |manager| um::Dataset::map_pieces(manager, pieces))
     }
 
     fn budget(&self, device: usize) -> PyResult<u64> {

@@ -17,7 +17,7 @@ use crate::sys::{HUGE_PAGE, Reservation};
 
 pub(crate) enum HostSide {
     Pages(Extent),
-    File(Arc<FileRange>, MmapRaw),
+    File(Arc<FileRange>, Option<MmapRaw>),
     Adopted(usize),
 }
 
@@ -83,7 +83,7 @@ impl Region {
     pub(crate) fn host_address(&self) -> usize {
         match &self.host {
             HostSide::Pages(extent) => extent.memory.alias,
-            HostSide::File(_, mapping) => mapping.as_ptr() as usize,
+            HostSide::File(_, mapping) => mapping.as_ref().map_or(0, |all| all.as_ptr() as usize),
             HostSide::Adopted(address) => *address,
         }
     }
@@ -133,10 +133,13 @@ impl Region {
 }
 
 fn map_file(range: Arc<FileRange>, bytes: usize) -> Result<HostSide> {
+    if !range.can_be_mapped() {
+        return Ok(HostSide::File(range, None));
+    }
     let mapping = MmapOptions::new()
         .offset(range.offset())
         .len(bytes)
         .map_raw_read_only(range.file())
         .map_err(|cause| Error::with_source(ErrorKind::Io, "cannot map a buffer's file", cause))?;
-    Ok(HostSide::File(range, mapping))
+    Ok(HostSide::File(range, Some(mapping)))
 }

@@ -81,7 +81,7 @@ impl Gpu {
     ///
     /// As for [`Device::launch`](super::Device::launch).
     pub(super) unsafe fn launch<K: Kernel>(&self, mut kernel: K) -> Result<()> {
-        let function = self.function(K::NAME)?;
+        let function = self.function(kernel.name())?;
         let blocks = kernel.blocks(self.processors).clamp(1, i32::MAX as u64) as u32;
         let (grid, block) = ((blocks, 1, 1), (THREADS, 1, 1));
         let arguments = &mut [(&raw mut kernel).cast()];

@@ -20,6 +20,11 @@ pub trait Kernel: Pod + Send {
     /// Its entry point in [`PTX`].
     const NAME: &'static str;
 
+    /// The entry point for these arguments, if it has several that take the same struct.
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
     /// How many blocks suit it on a GPU with this many multiprocessors. Any number is correct.
     fn blocks(&self, processors: u64) -> u64;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::ValueEnum;
-use um::{Backend, Builder, Error, Manager, Result, format_size};
+use um::{Backend, Builder, Dataset, Error, Manager, Result, format_size};
 
 /// The flags that `um run` and `um bench` share.
 #[derive(clap::Args)]
@@ -98,15 +98,25 @@ pub struct Flags {
 impl Flags {
     /// Refuses to record over a file that the run reads.
     pub fn protect(&self, input: &Path) -> Result<()> {
-        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        if self.record.as_deref().and_then(identity).is_some_and(|id| Some(id) == identity(input)) {
-            let input = input.display();
-            return Err(Error::invalid(format!(
-                "--record would overwrite {input}; name another file"
-            )));
-        }
-        Ok(())
+        self.record.iter().try_for_each(|record| refuse_overwriting("--record", record, input))
     }
+
+    /// Opens a table that the run reads.
+    pub fn open(&self, paths: &[PathBuf], tensor: Option<&str>) -> Result<Dataset> {
+        let table = Dataset::open_shards(paths, tensor)?;
+        table.shards().try_for_each(|(path, _)| self.protect(path))?;
+        Ok(table)
+    }
+}
+
+/// Fails if the file that `flag` names for `output` is `input`.
+pub fn refuse_overwriting(flag: &str, output: &Path, input: &Path) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    if identity(output).is_some_and(|id| Some(id) == identity(input)) {
+        let input = input.display();
+        return Err(Error::invalid(format!("{flag} would overwrite {input}; name another file")));
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -4,12 +4,13 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast_slice};
 use serde::Serialize;
-use um::{Dataset, Error, Result};
+use um::{Element, Error, Result};
 
 use super::generate::{COLUMNS, blob_word};
-use super::table::{Rows, TILE, Table, check_k, read_points, squared_distance};
+use super::saving::{Array, Output};
+use super::table::{Metric, Rows, TILE, Table, check_k, read_points};
 use crate::device::kernel::{Kernel, exclusive, shared};
 use crate::device::{Device, Scratch};
 use crate::harness::flags::{Flags, count, size, whole_rows};
@@ -17,10 +18,11 @@ use crate::harness::{Job, Origin, Outcome, Report, Session, check_fits};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The rows to cluster: .npy, .fvecs, .bvecs, .fbin or .safetensors
-    #[arg(long, value_name = "FILE")]
-    data: Option<PathBuf>,
-    /// The tensor of a .safetensors file
+    /// The rows to cluster: .npy, .npz, .safetensors, .fvecs, .bvecs, .fbin, .u8bin or .i8bin; a
+    /// folder, a pattern or several files are one table
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    data: Vec<PathBuf>,
+    /// The tensor of a .safetensors or .npz file
     #[arg(long, value_name = "NAME", requires = "data")]
     tensor: Option<String>,
     /// Generate this much data instead [default: 32MiB]
@@ -32,10 +34,16 @@ pub struct Args {
     /// How many assignments to make
     #[arg(long, default_value_t = 5, value_name = "N", value_parser = count::<u64>)]
     iters: u64,
+    /// How to measure distance
+    #[arg(long, value_enum, default_value_t = Metric::L2, ignore_case = true)]
+    metric: Metric,
+    /// Save the `centers` and `labels` of the last assignment to a .npz file
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
 }
 
 pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
-    let file = args.data.as_ref().map(|path| Dataset::open(path, args.tensor.as_deref()));
+    let file = (!args.data.is_empty()).then(|| flags.open(&args.data, args.tensor.as_deref()));
     let file = file.transpose()?;
     let (bytes, rows, columns) = match &file {
         Some(file) => (file.bytes(), file.rows() as u64, file.columns() as u64),
@@ -45,7 +53,8 @@ pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
         }
     };
     check_k(args.k, rows)?;
-    args.data.iter().try_for_each(|path| flags.protect(path))?;
+    let reserve = |path| Output::reserve(path, &["npz"], &Vec::from_iter(&file));
+    let output = args.output.as_deref().map(reserve).transpose()?;
     let values = u64::from(args.k) * columns;
 
     let origin = if file.is_some() { Origin::File } else { Origin::generated(args.size) };
@@ -62,7 +71,11 @@ pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
             (session.generate(bytes, word)?, Table::generated(&session.device)?, centres)
         }
     };
-    let mut job = Kmeans::new(&session.device, table, &centres)?;
+    let mut job = Kmeans::new(&session.device, table.measured_by(args.metric), &centres)?;
+    if output.is_some() {
+        check_fits(&session.manager, "the labels", 4 * rows)?;
+        job.labels = Some(Scratch::new(&session.device, rows as usize)?);
+    }
     session.passes(args.iters, |pass| {
         data.pass(&mut job)?;
         // The first pass has seen every row of a file: stop there if one is bad.
@@ -72,7 +85,18 @@ pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
     if !clusters.inertia.is_finite() {
         return Err(Error::invalid("the inertia overflows float64; scale the data down"));
     }
-    session.finish(Outcome::Clusters(clusters))
+    session.finish_then(|| {
+        if let (Some(output), Some(labels)) = (output, &job.labels) {
+            let (centres, labels) = (job.centres.read()?, labels.read()?);
+            let array = |name, element, shape, bytes| Array { name, element, shape, bytes };
+            let shapes = ([args.k as usize, columns as usize], [rows as usize]);
+            output.save(&[
+                array("centers", Element::F64, &shapes.0, cast_slice(&centres)),
+                array("labels", Element::U32, &shapes.1, cast_slice(&labels)),
+            ])?;
+        }
+        Ok(Outcome::Clusters(clusters))
+    })
 }
 
 pub struct Kmeans {
@@ -81,6 +105,8 @@ pub struct Kmeans {
     k: u64,
     centres: Scratch<f64>,
     sums: Scratch<f64>,
+    /// Each row's cluster, if they are wanted.
+    labels: Option<Scratch<u32>>,
 }
 
 /// The outcome of one assignment.
@@ -95,8 +121,10 @@ impl Kmeans {
     pub fn new(device: &Device, table: Table, centres: &[f64]) -> Result<Self> {
         let k = centres.len() / table.columns();
         let sums = Scratch::from_slice(device, &vec![0.0; k * (table.columns() + 2)])?;
-        let centres = Scratch::from_slice(device, centres)?;
-        Ok(Self { device: device.clone(), table, k: k as u64, centres, sums })
+        let mut centres = centres.to_vec();
+        table.metric().prepare(&mut centres, table.columns());
+        let centres = Scratch::from_slice(device, &centres)?;
+        Ok(Self { device: device.clone(), table, k: k as u64, centres, sums, labels: None })
     }
 
     /// Waits for the last pass, and fails if the data was bad.
@@ -119,16 +147,20 @@ impl Job for Kmeans {
     // Before the first pass every cluster is empty, and keeps its centre.
     fn begin(&mut self) -> Result<()> {
         let (centres, sums) = (self.centres.address(), self.sums.address());
-        let columns = self.table.columns() as u64;
+        let (columns, cosine) =
+            (self.table.columns() as u64, self.table.metric() == Metric::Cosine);
         // SAFETY: our scratch has these sizes, and outlives the stream's work.
-        unsafe { self.device.launch(Update { centres, k: self.k, columns, sums }) }
+        unsafe {
+            self.device.launch(Update { centres, k: self.k, columns, sums, cosine: cosine.into() })
+        }
     }
 
     unsafe fn launch(&mut self, address: u64, piece: Range<usize>) -> Result<()> {
         let (centres, sums) = (self.centres.address(), self.sums.address());
         let rows = self.table.rows(address, piece);
+        let labels = self.labels.as_ref().map_or(0, Scratch::address);
         // SAFETY: the caller vouches for the rows; the rest is as in `begin`.
-        unsafe { self.device.launch(Assign { rows, centres, k: self.k, sums }) }
+        unsafe { self.device.launch(Assign { rows, centres, k: self.k, sums, labels }) }
     }
 }
 
@@ -141,10 +173,16 @@ pub struct Assign {
     pub centres: u64,
     pub k: u64,
     pub sums: u64,
+    /// For each row of the whole table, its cluster as a `u32`; or 0.
+    pub labels: u64,
 }
 
 impl Kernel for Assign {
     const NAME: &'static str = "kmeans_assign";
+
+    fn name(&self) -> &'static str {
+        if self.rows.cosine == 0 { Self::NAME } else { "kmeans_assign_cosine" }
+    }
 
     fn blocks(&self, _processors: u64) -> u64 {
         self.rows.count.div_ceil(TILE)
@@ -159,16 +197,20 @@ impl Kernel for Assign {
             let sums: &mut [f64] = exclusive(self.sums, self.k * (self.rows.columns + 2));
             self.rows.each(
                 #[inline(always)]
-                |_, row| {
+                |index, row| {
                     let (mut least, mut nearest) = (f64::INFINITY, 0);
                     for (cluster, centre) in centres.chunks_exact(columns).enumerate() {
-                        let distance = squared_distance(row, centre);
+                        let distance = self.rows.distance(row, centre);
                         if distance < least {
                             (least, nearest) = (distance, cluster);
                         }
                     }
                     if !least.is_finite() {
                         return false;
+                    }
+                    if self.labels != 0 {
+                        let label = self.labels + 4 * (self.rows.first + index as u64);
+                        exclusive(label, 1)[0] = nearest as u32;
                     }
                     let sums = &mut sums[nearest * (columns + 2)..];
                     sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
@@ -181,7 +223,8 @@ impl Kernel for Assign {
     }
 }
 
-/// Moves each centre that has rows to their mean, and clears the sums.
+/// Moves each centre that has rows to their mean, or for the cosine to its direction, and clears
+/// the sums.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Update {
@@ -189,6 +232,7 @@ pub struct Update {
     pub k: u64,
     pub columns: u64,
     pub sums: u64,
+    pub cosine: u64,
 }
 
 impl Kernel for Update {
@@ -207,8 +251,10 @@ impl Kernel for Update {
         };
         for (centre, sums) in centres.chunks_exact_mut(columns).zip(sums.chunks_exact(columns + 2))
         {
-            if sums[columns] > 0.0 {
-                centre.iter_mut().zip(sums).for_each(|(mean, sum)| *mean = sum / sums[columns]);
+            let length = || sums[..columns].iter().map(|sum| sum * sum).sum::<f64>().sqrt();
+            let divisor = if self.cosine == 0 { sums[columns] } else { length() };
+            if divisor > 0.0 {
+                centre.iter_mut().zip(sums).for_each(|(mean, sum)| *mean = sum / divisor);
             }
         }
         sums.fill(0.0);

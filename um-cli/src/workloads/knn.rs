@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use bytemuck::{Pod, Zeroable};
-use um::{Dataset, Error, Result};
+use bytemuck::{Pod, Zeroable, cast_slice};
+use um::{Element, Error, Result};
 
-use super::table::{Rows, TILE, Table, check_k, read_points, squared_distance};
+use super::saving::{Array, Output};
+use super::table::{Metric, Rows, TILE, Table, check_k, read_points};
 use crate::device::kernel::{Kernel, exclusive, shared};
 use crate::device::{Device, Scratch};
 use crate::harness::flags::{Flags, count};
@@ -23,50 +24,62 @@ const GROUP: u64 = 32;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The rows to search: .npy, .fvecs, .bvecs, .fbin or .safetensors
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
-    /// The tensor of a .safetensors data file
+    /// The rows to search: .npy, .npz, .safetensors, .fvecs, .bvecs, .fbin, .u8bin or .i8bin; a
+    /// folder, a pattern or several files are one table
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    data: Vec<PathBuf>,
+    /// The tensor of a .safetensors or .npz data file
     #[arg(long, value_name = "NAME")]
     tensor: Option<String>,
-    /// The queries, one a row, in any of those formats
-    #[arg(long, value_name = "FILE")]
-    queries: PathBuf,
-    /// The tensor of a .safetensors query file
+    /// The queries, one a row or a single vector, in any of those forms
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    queries: Vec<PathBuf>,
+    /// The tensor of a .safetensors or .npz query file
     #[arg(long, value_name = "NAME")]
     query_tensor: Option<String>,
     /// How many neighbours to find for each query
     #[arg(short, long, default_value_t = 10, value_parser = count::<u32>)]
     k: u32,
+    /// How to measure distance
+    #[arg(long, value_enum, default_value_t = Metric::L2, ignore_case = true)]
+    metric: Metric,
+    /// Save `neighbors` and `distances` to a .npz file, or the neighbours alone to a .npy file
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
 }
 
 pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
-    let file = Dataset::open(&args.data, args.tensor.as_deref())?;
+    let file = flags.open(&args.data, args.tensor.as_deref())?;
     // One tensor searched against itself needs naming only once.
     let same = args.tensor.as_deref().filter(|_| args.queries == args.data);
-    let queries = Dataset::open(&args.queries, args.query_tensor.as_deref().or(same))?;
-    if queries.columns() != file.columns() {
+    let queries = flags.open(&args.queries, args.query_tensor.as_deref().or(same))?;
+    // A vector is one query, unless the rows are single numbers too.
+    let rows_a_query =
+        if queries.shape().len() == 1 && file.columns() > 1 { queries.rows() } else { 1 };
+    let (count, columns) = (queries.rows() / rows_a_query, queries.columns() * rows_a_query);
+    if columns != file.columns() {
         return Err(Error::invalid(format!(
-            "the dimensions differ: the queries in {} have {} columns, and the data in {} has {}",
-            args.queries.display(),
-            queries.columns(),
-            args.data.display(),
+            "the dimensions differ: the queries in {} have {columns} columns, and the data in {} has {}",
+            queries.path().display(),
+            file.path().display(),
             file.columns()
         )));
     }
     check_k(args.k, file.rows() as u64)?;
-    flags.protect(&args.data).and(flags.protect(&args.queries))?;
-    let (count, k) = (queries.rows(), args.k as usize);
+    let reserve = |path| Output::reserve(path, &["npz", "npy"], &[&file, &queries]);
+    let (output, k) = (args.output.as_deref().map(reserve).transpose()?, args.k as usize);
 
     let mut session = Session::start(flags, file.bytes(), Origin::File)?;
     // Each neighbour is held as numbers, and then as text too.
     check_fits(&session.manager, "the result", (count as u64).saturating_mul(64 * k as u64))?;
     let mut data = session.open(&file)?;
-    let mut job = Knn::new(&session.device, Table::of_file(&session.device, &file)?, count, k)?;
-    let (mut neighbors, mut distances) = (Vec::new(), Vec::new());
+    let table = Table::of_file(&session.device, &file)?.measured_by(args.metric);
+    let mut job = Knn::new(&session.device, table, count, k)?;
+    let (mut neighbors, mut distances) = (Vec::<Vec<u64>>::new(), Vec::<Vec<f64>>::new());
     session.passes(count.div_ceil(job.batch()) as u64, |pass| {
         let first = pass as usize * job.batch();
-        job.ask(&read_points(&queries, first..count.min(first + job.batch()))?)?;
+        let rows = first * rows_a_query..count.min(first + job.batch()) * rows_a_query;
+        job.ask(read_points(&queries, rows)?)?;
         data.pass(&mut job)?;
         for list in job.answers()?.chunks(k) {
             neighbors.push(list.iter().map(|neighbor| neighbor.row).collect());
@@ -74,7 +87,16 @@ pub fn run(args: &Args, flags: &Flags) -> Result<Report> {
         }
         Ok(())
     })?;
-    session.finish(Outcome::Neighbors { neighbors, distances })
+    session.finish_then(|| {
+        if let Some(output) = output {
+            let (rows, gaps, shape) = (neighbors.concat(), distances.concat(), &[count, k]);
+            output.save(&[
+                Array { name: "neighbors", element: Element::I64, shape, bytes: cast_slice(&rows) },
+                Array { name: "distances", element: Element::F64, shape, bytes: cast_slice(&gaps) },
+            ])?;
+        }
+        Ok(Outcome::Neighbors { neighbors, distances })
+    })
 }
 
 pub struct Knn {
@@ -111,8 +133,9 @@ impl Knn {
     }
 
     /// Sets the queries of the next pass.
-    pub fn ask(&mut self, queries: &[f64]) -> Result<()> {
-        self.queries.write(queries)?;
+    pub fn ask(&mut self, mut queries: Vec<f64>) -> Result<()> {
+        self.table.metric().prepare(&mut queries, self.table.columns());
+        self.queries.write(&queries)?;
         self.query_count = queries.len() / self.table.columns();
         self.nearest.write(&vec![Neighbor::NONE; self.query_count * self.k])
     }
@@ -151,7 +174,7 @@ impl Job for Knn {
     }
 }
 
-/// Writes to `out`, for each query, its squared distance to each row.
+/// Writes to `out`, for each query, its distance to each row.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Distances {
@@ -163,6 +186,10 @@ pub struct Distances {
 
 impl Kernel for Distances {
     const NAME: &'static str = "knn_distances";
+
+    fn name(&self) -> &'static str {
+        if self.rows.cosine == 0 { Self::NAME } else { "knn_distances_cosine" }
+    }
 
     fn blocks(&self, _processors: u64) -> u64 {
         self.rows.count.div_ceil(TILE) * self.query_count.div_ceil(GROUP)
@@ -179,7 +206,7 @@ impl Kernel for Distances {
                 |index, row| {
                     let mut finite = true;
                     for (query, values) in queries.chunks_exact(row.len()).enumerate() {
-                        let distance = squared_distance(row, values);
+                        let distance = self.rows.distance(row, values);
                         out[query * self.rows.count as usize + index] = distance;
                         finite &= distance.is_finite();
                     }
@@ -190,7 +217,7 @@ impl Kernel for Distances {
     }
 }
 
-/// A row, and its squared distance from a query.
+/// A row, and its distance from a query.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Neighbor {

@@ -7,6 +7,7 @@ pub mod generate;
 pub mod kmeans;
 pub mod knn;
 pub mod matmul;
+mod saving;
 pub mod stencil;
 pub mod sweep;
 pub mod table;

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use clap::ValueEnum;
 use um::{Dataset, Element, Error, Result};
 
 use super::generate::COLUMNS;
@@ -14,8 +15,38 @@ use crate::device::{Device, Scratch};
 pub const TILE: u64 = 128;
 
 /// In the order of their codes in `rows.cu`.
-const ELEMENTS: [Element; 5] =
-    [Element::U8, Element::F16, Element::Bf16, Element::F32, Element::F64];
+const ELEMENTS: [Element; 13] = {
+    use Element::*;
+    [U8, F16, Bf16, F32, F64, I8, U16, I16, U32, I32, U64, I64, Bool]
+};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Metric {
+    /// The sum of squared differences
+    #[value(alias = "euclidean")]
+    L2,
+    /// 1 less the cosine of the angle
+    Cosine,
+}
+
+impl Metric {
+    /// Makes centres or queries what the kernels expect.
+    pub fn prepare(self, points: &mut [f64], columns: usize) {
+        for point in points.chunks_exact_mut(columns).filter(|_| self == Self::Cosine) {
+            // Dividing by the largest value first keeps the sum of squares finite.
+            let largest = point.iter().fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
+            point.iter_mut().for_each(|value| *value /= largest);
+            let scale = unit_scale(point);
+            point.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+}
+
+/// The file that holds a row, and the row's number there.
+fn place_of(file: &Dataset, row: usize) -> String {
+    let (path, rows) = file.shards().find(|(_, rows)| rows.contains(&row)).expect("it is a row");
+    format!("{}: row {}", path.display(), row - rows.start)
+}
 
 pub fn check_k(k: u32, rows: u64) -> Result<()> {
     if u64::from(k) > rows {
@@ -31,15 +62,15 @@ pub fn read_points(file: &Dataset, rows: Range<usize>) -> Result<Vec<f64>> {
     let Some(bad) = values.iter().position(|value| !value.powi(2).is_finite()) else {
         return Ok(values);
     };
-    let (path, row) = (file.path().display(), rows.start + bad / file.columns());
+    let row = place_of(file, rows.start + bad / file.columns());
     Err(Error::invalid(format!(
-        "{path}: row {row} holds {:e}, whose square is not finite; remove or replace such values",
+        "{row} holds {:e}, whose square is not finite; remove or replace such values",
         values[bad]
     )))
 }
 
 pub struct Table {
-    name: String,
+    file: Option<Dataset>,
     layout: Rows,
     flaws: Scratch<Flaws>,
 }
@@ -49,22 +80,34 @@ impl Table {
     pub const GENERATED_ROW_BYTES: u64 = 4 * COLUMNS;
 
     pub fn of_file(device: &Device, file: &Dataset) -> Result<Self> {
-        let name = file.path().display().to_string();
-        Self::new(device, name, file.element(), file.columns() as u64, file.prefix_bytes() as u64)
+        let (name, of) = (file.path().display(), file.element());
+        let element = Rows::code(of)
+            .ok_or_else(|| Error::invalid(format!("{name}: there is no kernel for {of} values")))?;
+        let mut table = Self { file: Some(file.clone()), ..Self::generated(device)? };
+        let [stride, prefix, columns] =
+            [file.row_bytes(), file.prefix_bytes(), file.columns()].map(|count| count as u64);
+        table.layout = Rows { stride, prefix, columns, element, ..table.layout };
+        Ok(table)
     }
 
     pub fn generated(device: &Device) -> Result<Self> {
-        Self::new(device, "the generated data".into(), Element::F32, COLUMNS, 0)
+        let flaws = Scratch::from_slice(device, &[Flaws::NONE])?;
+        let layout = Rows {
+            stride: Self::GENERATED_ROW_BYTES,
+            columns: COLUMNS,
+            element: Rows::code(Element::F32).expect("the kernels read f32"),
+            flaws: flaws.address(),
+            ..Rows::zeroed()
+        };
+        Ok(Self { file: None, layout, flaws })
     }
 
-    fn new(device: &Device, name: String, of: Element, columns: u64, prefix: u64) -> Result<Self> {
-        let element = Rows::code(of)
-            .ok_or_else(|| Error::invalid(format!("{name}: there is no kernel for {of} values")))?;
-        let stride = prefix + columns * of.bytes() as u64;
-        let found = Scratch::from_slice(device, &[Flaws::NONE])?;
-        let flaws = found.address();
-        let layout = Rows { bytes: 0, first: 0, count: 0, stride, prefix, columns, element, flaws };
-        Ok(Self { name, layout, flaws: found })
+    pub fn measured_by(self, metric: Metric) -> Self {
+        Self { layout: Rows { cosine: (metric == Metric::Cosine).into(), ..self.layout }, ..self }
+    }
+
+    pub fn metric(&self) -> Metric {
+        if self.layout.cosine == 0 { Metric::L2 } else { Metric::Cosine }
     }
 
     pub fn columns(&self) -> usize {
@@ -84,17 +127,22 @@ impl Table {
     /// Waits for the kernels so far, and fails if they met a bad row.
     pub(super) fn check(&self) -> Result<()> {
         let Flaws { not_finite, wrong_prefix } = self.flaws.read()?[0];
-        let Self { name, layout: Rows { columns, .. }, .. } = self;
+        let (columns, place) = (self.columns(), |row: u64| match &self.file {
+            Some(file) => place_of(file, row as usize),
+            None => format!("the generated row {row}"),
+        });
         // Rows after one of another length are misread, so that is the flaw to name.
         if wrong_prefix != u64::MAX {
             return Err(Error::invalid(format!(
-                "{name}: row {wrong_prefix} does not give its dimension as {columns}, like row 0; \
-                 all rows must have the same dimension"
+                "{} does not give its dimension as {columns}, like row 0; \
+                 all rows must have the same dimension",
+                place(wrong_prefix)
             )));
         } else if not_finite != u64::MAX {
             return Err(Error::invalid(format!(
-                "{name}: row {not_finite} holds NaN, infinity or a value whose square overflows \
-                 float64; remove or replace such values"
+                "{} holds NaN, infinity or a value whose square overflows \
+                 float64; remove or replace such values",
+                place(not_finite)
             )));
         }
         Ok(())
@@ -124,6 +172,8 @@ pub struct Rows {
     pub prefix: u64,
     pub columns: u64,
     pub element: u64,
+    /// 1 for the cosine distance, to points of the length 1 or 0.
+    pub cosine: u64,
     pub flaws: u64,
 }
 
@@ -133,7 +183,18 @@ impl Rows {
         ELEMENTS.iter().position(|&known| known == element).map(|code| code as u64)
     }
 
-    /// Shows `visit` the index and values of each row. It answers whether they were finite.
+    /// The distance from a row that [`each`](Self::each) has shown.
+    #[inline(always)]
+    pub(super) fn distance(&self, row: &[f64], point: &[f64]) -> f64 {
+        if self.cosine == 0 {
+            return sum_over(row, point, |a, b| (a - b) * (a - b));
+        }
+        // Unlike `max`, this keeps a NaN.
+        (1.0 - sum_over(row, point, |a, b| a * b)).clamp(0.0, f64::INFINITY)
+    }
+
+    /// Shows `visit` the index and values of each row, for the cosine at the length 1. It answers
+    /// whether they were finite.
     ///
     /// # Safety
     ///
@@ -152,6 +213,10 @@ impl Rows {
                 flaws.wrong_prefix = flaws.wrong_prefix.min(number);
             }
             ELEMENTS[self.element as usize].widen(elements, &mut values);
+            if self.cosine != 0 {
+                let scale = unit_scale(&values);
+                values.iter_mut().for_each(|value| *value *= scale);
+            }
             if !visit(index, &values) {
                 flaws.not_finite = flaws.not_finite.min(number);
             }
@@ -159,19 +224,28 @@ impl Rows {
     }
 }
 
+/// The factor that gives values the length 1: 0 for zeros, and NaN if their squares are not finite.
+#[inline(always)]
+fn unit_scale(values: &[f64]) -> f64 {
+    match sum_over(values, values, |a, b| a * b) {
+        0.0 => 0.0,
+        squares if squares.is_finite() => 1.0 / squares.sqrt(),
+        _ => f64::NAN,
+    }
+}
+
 /// Keeps several sums apart, since the compiler may not reorder one to vectorise it.
 #[inline(always)]
-pub fn squared_distance(a: &[f64], b: &[f64]) -> f64 {
+fn sum_over(a: &[f64], b: &[f64], term: impl Fn(f64, f64) -> f64) -> f64 {
     const LANES: usize = 8;
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut sums = [0.0; LANES];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..LANES {
-            let gap = a[lane] - b[lane];
-            sums[lane] += gap * gap;
+            sums[lane] += term(a[lane], b[lane]);
         }
     }
-    let rest: f64 = a_rest.iter().zip(b_rest).map(|(a, b)| (a - b) * (a - b)).sum();
+    let rest: f64 = a_rest.iter().zip(b_rest).map(|(a, b)| term(*a, *b)).sum();
     let [a, b, c, d, e, f, g, h] = sums;
     ((a + e) + (c + g)) + ((b + f) + (d + h)) + rest
 }

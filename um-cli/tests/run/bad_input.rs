@@ -66,7 +66,7 @@ fn bad_files() {
     for (name, bytes, cause) in [
         ("empty.npy", vec![], "empty"),
         ("cut.npy", npy(&good, "f4")[..1000].to_vec(), "truncated"),
-        ("int.npy", npy(&good, "i8"), "not supported"),
+        ("text.npy", npy(&good, "U2"), "not supported"),
         ("a.txt", b"1 2 3".to_vec(), ".fvecs"),
         ("two.safetensors", reference::safetensors(&good), "big [300, 4] BF16"),
         ("ragged.fvecs", ragged, "row 200"),
@@ -87,7 +87,18 @@ fn bad_files() {
     place.refuses("run kmeans --data good.npy -k 301", &["can be is 300"]);
     place.refuses("run kmeans --data two.safetensors --tensor x", &["no tensor \"x\"", "big"]);
     place.refuses("run kmeans --data missing.npy", &["missing.npy"]);
-    place.refuses("run kmeans --data .", &["not a regular file"]);
+    place.refuses("run kmeans --data .", &["has both .fvecs and .npy"]);
+    place.refuses("run kmeans --data good.npy wide.npy", &["disagree", "wide.npy", "good.npy"]);
+    for metric in ["l2", "cosine"] {
+        let shards = format!("--data good.npy infinite.npy --metric {metric}");
+        place.refuses(&format!("run kmeans {shards}"), &["infinite.npy: row 50"]);
+        place.refuses(&format!("run knn {shards} --queries good.npy"), &["infinite.npy: row 50"]);
+    }
+    let knn = "run knn --data good.npy --queries good.npy --output";
+    place.refuses(&format!("{knn} ./good.npy"), &["--output would overwrite good.npy"]);
+    place.refuses(&format!("{knn} a.csv"), &[".npz or .npy"]);
+    place.refuses(&format!("{knn} no/a.npy"), &["cannot write no/a.npy"]);
+    place.refuses("run kmeans --output a.npy", &["ends in .npz"]);
 }
 
 #[test]

@@ -65,6 +65,9 @@ fn encode(row: &[f64], element: &str) -> Vec<u8> {
         "u1" => vec![value as u8],
         "f2" => half::f16::from_f64(value).to_le_bytes().to_vec(),
         "BF16" => half::bf16::from_f64(value).to_le_bytes().to_vec(),
+        "i1" | "i2" | "u2" | "i4" | "u4" | "i8" | "u8" => {
+            (value as i64).to_le_bytes()[..element[1..].parse().unwrap()].to_vec()
+        }
         "f4" => (value as f32).to_le_bytes().to_vec(),
         _ => value.to_le_bytes().to_vec(),
     };
@@ -83,9 +86,9 @@ pub fn vecs(table: &Table, element: &str) -> Vec<u8> {
     table.iter().flat_map(row).flatten().collect()
 }
 
-pub fn fbin(table: &Table) -> Vec<u8> {
+pub fn bin(table: &Table, element: &str) -> Vec<u8> {
     let shape = [table.len() as u32, table[0].len() as u32].map(u32::to_le_bytes).concat();
-    [shape, encode(&table.concat(), "f4")].concat()
+    [shape, encode(&table.concat(), element)].concat()
 }
 
 /// The table as `big`, at an odd offset, after a tensor named `small`.

@@ -1,5 +1,7 @@
 //! k-NN and k-means over files.
 
+use um::Dataset;
+
 use crate::reference::{self, Table, assert_kmeans, assert_knn, npy, r, table};
 use crate::{Place, TIGHT, number};
 
@@ -20,7 +22,9 @@ fn every_format_gives_the_same_answers_while_evicting() {
         ("f64.npy", npy(&data, "f8")),
         ("a.fvecs", reference::vecs(&data, "f4")),
         ("a.BVECS", reference::vecs(&data, "u1")),
-        ("a.fbin", reference::fbin(&data)),
+        ("a.fbin", reference::bin(&data, "f4")),
+        ("a.u8bin", reference::bin(&data, "u1")),
+        ("u16.npy", npy(&data, "u2")),
         ("a.safetensors --tensor big", reference::safetensors(&data)),
     ] {
         place.write(&name.split(' ').next().unwrap().replace('~', " "), bytes);
@@ -77,4 +81,88 @@ fn many_queries_a_large_k_and_rows_larger_than_the_budget() {
         let report = place.run(&format!("knn --data a.npy --queries q.npy -k {k} {TIGHT}"));
         assert_knn(&report["result"], &data, &queries, k);
     }
+}
+
+fn signed(seed: u64, rows: u64, columns: u64) -> Table {
+    table(rows, columns, |row, column| (r(seed, row * columns + column) % 201) as f64 - 100.0)
+}
+
+/// An array that a run has saved, by rows.
+fn saved(place: &Place, file: &str, name: Option<&str>) -> Table {
+    let array = Dataset::open(place.0.path().join(file), name).unwrap();
+    array.read_rows(0..array.rows()).unwrap().chunks(array.columns()).map(Vec::from).collect()
+}
+
+#[test]
+fn shards_of_signed_integers_and_a_single_vector_as_the_query() {
+    let (place, data) = (Place::new(), signed(5, 2400, 35));
+    let mut vector = npy(&data[2000..2001].to_vec(), "f4");
+    let shape = vector.windows(7).position(|text| text == b"(1, 35)").unwrap();
+    vector[shape..shape + 7].copy_from_slice(b"(35,)  ");
+    place.write("q.npy", vector);
+    for element in ["i1", "i2", "i4", "i8"] {
+        for (rows, number) in data.chunks(800).zip(8..) {
+            place.write(&format!("{element}_{number}.npy"), npy(&rows.to_vec(), element));
+        }
+    }
+    place.write("a.i8bin", reference::bin(&data, "i1"));
+    for data_flag in
+        ["a.i8bin", "i1_*", "i2_10.npy i2_8.npy i2_9.npy", "i4_*.npy --access fault", "i8_*"]
+    {
+        let report = place.run(&format!("knn --queries q.npy -k 4 {TIGHT} --data {data_flag}"));
+        assert_knn(&report["result"], &data, &data[2000..2001].to_vec(), 4);
+    }
+}
+
+#[test]
+fn the_cosine_ignores_lengths_and_results_are_saved() {
+    let (place, mut data, queries) = (Place::new(), signed(6, 900, 21), signed(7, 3, 21));
+    let unit = |row: &Vec<f64>| {
+        let length = row.iter().map(|value| value * value).sum::<f64>().sqrt();
+        Vec::from_iter(row.iter().map(|value| value / length))
+    };
+    let units = Table::from_iter(data.iter().map(unit));
+    data.iter_mut().step_by(3).flatten().for_each(|value| *value *= 1024.0);
+    place.write("a.npy", npy(&data, "f4"));
+    place.write("q.npy", npy(&queries, "f8"));
+
+    // Between vectors of the length 1, the squared distance is twice the cosine distance.
+    let knn = format!("knn --data a.npy --queries q.npy -k 5 --metric cosine {TIGHT}");
+    place.run(&format!("{knn} --output out.npz"));
+    place.run(&format!("{knn} --output out.npy"));
+    let [rows, distances] =
+        ["neighbors", "distances"].map(|name| saved(&place, "out.npz", Some(name)));
+    assert_eq!(saved(&place, "out.npy", None), rows);
+    for (query, (rows, distances)) in queries.iter().zip(rows.iter().zip(distances)) {
+        for (at, (row, squared)) in reference::ranked(&unit(query), &units)[..5].iter().enumerate()
+        {
+            assert!(rows[at] == *row as f64 && (distances[at] - squared / 2.0).abs() < 1e-12);
+        }
+    }
+
+    let kmeans = format!("kmeans --data a.npy -k 3 --metric cosine {TIGHT} --output out.npz");
+    let after = |iters| {
+        let report = place.run(&format!("{kmeans} --iters {iters}"));
+        let [centres, labels] =
+            ["centers", "labels"].map(|name| saved(&place, "out.npz", Some(name)));
+        let nearest = Vec::from_iter(units.iter().map(|row| reference::ranked(row, &centres)[0]));
+        assert_eq!(labels.concat(), Vec::from_iter(nearest.iter().map(|found| found.0 as f64)));
+        let inertia: f64 = nearest.iter().map(|found| found.1 / 2.0).sum();
+        assert!((report["result"]["inertia"].as_f64().unwrap() - inertia).abs() < 1e-9);
+        (centres, labels.concat())
+    };
+    let ((_, labels), (centres, _)) = (after(1), after(2));
+    let members = || units.iter().zip(&labels).filter(|(_, label)| **label == 1.0);
+    let sum = Vec::from_iter((0..21).map(|column| members().map(|(row, _)| row[column]).sum()));
+    assert!(matches!(reference::ranked(&unit(&sum), &centres)[0], (1, ..1e-20)));
+}
+
+#[test]
+fn a_zero_vector_is_at_a_right_angle_to_all() {
+    let place = Place::new();
+    place.write("a.npy", npy(&vec![vec![0.0, 0.0], vec![-3.0, 0.0], vec![2.0, 0.0]], "f4"));
+    let result =
+        place.run("knn --data a.npy --queries a.npy -k 3 --metric cosine")["result"].take();
+    assert_eq!(result["distances"][0], serde_json::json!([1.0, 1.0, 1.0]));
+    assert_eq!(result["distances"][2], serde_json::json!([0.0, 1.0, 2.0]));
 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::pieces::{Piece, Pieces};
 use crate::{Error, ErrorKind, Result};
 
 /// The part of a file that backs a region.
@@ -16,6 +17,8 @@ pub struct FileRange {
     path: PathBuf,
     offset: u64,
     opened_as: Stamp,
+    /// If it is made of several files, all of them. The fields above are then the first one's.
+    pieces: Option<Pieces>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -60,6 +63,20 @@ fn has_no_writer(file: &File) -> bool {
 impl FileRange {
     /// Opens `bytes` of a regular file, starting at `offset`.
     pub fn open(path: &Path, offset: u64, bytes: u64) -> Result<Self> {
+        Self::stamped(path, offset, bytes, Stamp::watching)
+    }
+
+    /// Opens a file that was opened before, for a caller who checks that it is the same.
+    pub(super) fn reopen(path: &Path) -> Result<Self> {
+        Self::stamped(path, 0, 0, Stamp::of)
+    }
+
+    fn stamped(
+        path: &Path,
+        offset: u64,
+        bytes: u64,
+        stamp: fn(&File) -> io::Result<Stamp>,
+    ) -> Result<Self> {
         let shown = path.display();
         let unreadable = |cause| {
             Error::with_source(ErrorKind::InvalidInput, format!("cannot open {shown}"), cause)
@@ -68,14 +85,31 @@ impl FileRange {
             return Err(Error::invalid(format!("{shown} is not a regular file")));
         }
         let file = File::open(path).map_err(unreadable)?;
-        let opened_as = Stamp::watching(&file).map_err(unreadable)?;
+        let opened_as = stamp(&file).map_err(unreadable)?;
         if offset.checked_add(bytes).is_none_or(|end| end > opened_as.bytes) {
             return Err(Error::invalid(format!(
                 "{shown} has {} bytes, too few for {bytes} at offset {offset}",
                 opened_as.bytes
             )));
         }
-        Ok(Self { file, path: path.to_owned(), offset, opened_as })
+        Ok(Self { file, path: path.to_owned(), offset, opened_as, pieces: None })
+    }
+
+    /// Opens one or more pieces as one range, and gives its length too.
+    pub fn join(pieces: &[Piece]) -> Result<(Self, u64)> {
+        let first = pieces.first().ok_or_else(|| Error::invalid("there are no files"))?;
+        let range = Self::open(&first.path, first.offset, first.bytes)?;
+        if pieces.len() == 1 {
+            return Ok((range, first.bytes));
+        }
+        let pieces = Pieces::open(pieces)?;
+        let bytes = pieces.bytes();
+        Ok((Self { pieces: Some(pieces), ..range }, bytes))
+    }
+
+    /// Whether all of it is in [`file`](Self::file). If not, only [`read`](Self::read) can reach it.
+    pub fn can_be_mapped(&self) -> bool {
+        self.pieces.is_none()
     }
 
     /// The open file.
@@ -99,6 +133,9 @@ impl FileRange {
 
     /// Fills `out` from `offset` bytes into the region, and checks the file afterwards.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        if let Some(pieces) = &self.pieces {
+            return pieces.read(offset, out);
+        }
         let read = match self.file.read_exact_at(out, self.offset + offset) {
             Err(cause) if cause.raw_os_error() == Some(libc::EFAULT) => self.relay(offset, out),
             read => read,

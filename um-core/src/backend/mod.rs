@@ -11,6 +11,7 @@
 
 mod file;
 mod gather;
+mod pieces;
 mod quota;
 mod step;
 mod stock;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Weak};
 
 pub use file::FileRange;
 pub use gather::Gather;
+pub use pieces::Piece;
 pub use quota::{Lender, Quota};
 pub use step::{Backing, DiskStep, Frame, Locations, RegionId, Span, Step, Transfer};
 pub use stock::HostSlots;

@@ -10,7 +10,7 @@ use super::allocation::Allocation;
 use super::host_copy::pieces;
 use super::shared::SharedBuffer;
 use super::slice::ManagedSlice;
-use crate::backend::{FileRange, Home, Span};
+use crate::backend::{FileRange, Home, Piece, Span};
 use crate::disk::WritableFile;
 use crate::engine::RegionKind;
 use crate::manager::ALIGNMENT;
@@ -88,7 +88,15 @@ impl Manager {
         len: usize,
     ) -> Result<ManagedBuffer<T>> {
         let bytes = bytes_of::<T>(len)?;
-        let file = Arc::new(FileRange::open(path.as_ref(), offset, bytes)?);
+        self.map_pieces(&[Piece { path: path.as_ref().to_owned(), offset, bytes }])
+    }
+
+    /// Like [`map_file`](Self::map_file), for ranges of several files. For datasets.
+    #[doc(hidden)]
+    pub fn map_pieces<T: Pod>(&self, pieces: &[Piece]) -> Result<ManagedBuffer<T>> {
+        let (file, bytes) = FileRange::join(pieces)?;
+        let (file, bytes) =
+            (Arc::new(file), bytes_of::<T>(bytes as usize / size_of::<T>().max(1))?);
         if bytes == 0 {
             return self.alloc(0);
         }

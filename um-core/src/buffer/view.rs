@@ -64,7 +64,9 @@ impl<T: Pod> View<'_, T> {
     /// Nothing may change or shorten the file while the view lives.
     pub(super) unsafe fn open_mapped(part: Part) -> Result<Self> {
         match &part.allocation.region.home {
-            Home::File(file) => file.check().and_then(|()| Self::at_home(part)),
+            Home::File(file) if file.can_be_mapped() => {
+                file.check().and_then(|()| Self::at_home(part))
+            }
             _ => Self::open(part),
         }
     }

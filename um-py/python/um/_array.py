@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _core, _streams
+from ._dataset import Source
 from ._errors import InvalidInputError
 from ._layout import Layout
 from ._lease import Lease, dlpack_device
@@ -34,10 +35,18 @@ class Array:
     mask. A `device` is a CUDA ordinal, and is the manager's first if left out.
     """
 
-    def __init__(self, manager: "Manager", buffer: _core.Buffer, layout: Layout) -> None:
+    def __init__(
+        self,
+        manager: "Manager",
+        buffer: _core.Buffer,
+        layout: Layout,
+        source: tuple[Source, int] | None = None,
+    ) -> None:
         self._manager = manager
         self._buffer = buffer
         self._layout = layout
+        # The files behind a read-only array, and where among their bytes it starts.
+        self._source = source
 
     @property
     def manager(self) -> "Manager":
@@ -102,7 +111,22 @@ class Array:
                 first, layout = first + layout.prefix, replace(layout, prefix=0)
         else:
             raise TypeError(f"index an array by a row, a slice or a list, not {rows!r}")
-        return Array(self._manager, self._buffer.part(first, first + layout.nbytes), layout)
+        source = self._source and (self._source[0], self._source[1] + first)
+        return Array(self._manager, self._buffer.part(first, first + layout.nbytes), layout, source)
+
+    def __getitems__(self, rows: list[int]) -> list[Any]:
+        """How PyTorch's `DataLoader` asks for a batch."""
+        return list(self[rows])
+
+    def __copy__(self) -> "Array":
+        return Array(self._manager, self._buffer, self._layout, self._source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._source is None:
+            raise TypeError(
+                "only the array of a read-only file pickles; pickle its numpy() instead"
+            )
+        return self._manager._pickled(*self._source, self._layout)
 
     def __setitem__(self, rows: Rows | slice | SupportsIndex, values: ArrayLike) -> None:
         if self._layout.bfloat16 and getattr(values, "dtype", None) != np.uint16:

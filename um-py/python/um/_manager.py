@@ -1,26 +1,26 @@
 """The manager."""
 
 import functools
+import os
 import warnings
 import weakref
 from collections.abc import Sequence
-from os import PathLike
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _core
+from . import _core, _dataset
 from ._array import Array
+from ._dataset import Path, Source
 from ._errors import InvalidInputError
 from ._layout import Layout, Shape
 from ._numbers import Size, count, optional_count, optional_size, size
 from ._stats import Stats
 from ._view import host_array
 
-Path = str | PathLike[str]
-
-_DATASET_TYPES = {"u8": "u1", "f16": "f2", "bf16": "bfloat16", "f32": "f4", "f64": "f8"}
+# The managers whose arrays have been pickled, by process and id.
+_PICKLED: "weakref.WeakValueDictionary[tuple[int, int], Manager]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -131,20 +131,27 @@ class Manager:
         host_array(array._buffer, array._layout, "overwrite")[...] = items
         return array
 
-    def open(self, path: Path, tensor: str | None = None) -> Array:
-        """The table in a .npy, .fvecs, .bvecs, .fbin or .safetensors file, paged from the file.
+    def open(self, path: Path | Sequence[Path], tensor: str | None = None) -> Array:
+        """The array in a file, or in a folder, pattern or list of shards, paged from the files.
 
-        `tensor` names one of a .safetensors file's tensors.
+        It reads .npy, .npz, .safetensors, .fvecs, .bvecs, .fbin, .u8bin and .i8bin, and with
+        pyarrow Parquet and Arrow. `tensor` names one of a file's arrays or columns.
         """
-        element, rows, columns, offset, prefix = _core.dataset(path, tensor)
-        layout = Layout.of((rows, columns), _DATASET_TYPES[element], prefix)
-        return Array(self, self._core.map_file(path, offset, layout.nbytes), layout)
+        source, layout = _dataset.find(path, tensor)
+        return self._map(source, 0, layout)
 
     def map_file(self, path: Path, shape: Shape, dtype: DTypeLike, offset: int = 0) -> Array:
         """The items at byte `offset` of any file, paged from the file."""
         layout = Layout.of(shape, dtype)
-        buffer = self._core.map_file(path, count(offset, "offset"), layout.nbytes)
-        return Array(self, buffer, layout)
+        return self._map(Source.of([(path, count(offset, "offset"), layout.nbytes)]), 0, layout)
+
+    def _map(self, source: Source, first: int, layout: Layout) -> Array:
+        buffer = self._core.map_pieces(source.pieces).part(first, first + layout.nbytes)
+        return Array(self, buffer, layout, (source, first))
+
+    def _pickled(self, source: Source, first: int, layout: Layout) -> tuple[Any, ...]:
+        _PICKLED[key := (os.getpid(), id(self))] = self
+        return _unpickle, (key, source, first, layout)
 
     def stats(self) -> Stats:
         """The counters so far."""
@@ -181,3 +188,15 @@ class Manager:
             f"page_size={_core.format_size(self.page_size)!r}, policy={self._policy!r}, "
             f"prefetch={self._prefetch!r})"
         )
+
+
+@functools.cache
+def _host_manager(_process: int) -> Manager:
+    """For a worker, which must not start the GPU or take a share of it."""
+    return Manager("64MiB", backend="sim")
+
+
+def _unpickle(key: tuple[int, int], source: Source, first: int, layout: Layout) -> Array:
+    source.check()
+    own = _PICKLED.get(key) if key[0] == os.getpid() else None
+    return (own or _host_manager(os.getpid()))._map(source, first, layout)
