@@ -2,9 +2,11 @@
 """Writes a valid input of each format into fuzz/corpus, for the fuzzers to start from."""
 
 import gzip
+import io
 import json
 import lzma
 import struct
+import zipfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -13,6 +15,13 @@ HERE = Path(__file__).parent
 def npy() -> bytes:
     header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header + bytes(24)
+
+
+def npz() -> bytes:
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        archive.writestr("t.npy", npy(), zipfile.ZIP_DEFLATED)
+        archive.writestr("u.npy", npy().replace(b"(2, 3)", b"(6,)  "))
+    return out.getvalue()
 
 
 def safetensors() -> bytes:
@@ -77,6 +86,8 @@ def main() -> None:
         (struct.pack("<i", 2) + bytes(2)) * 2,
         struct.pack("<II", 2, 2) + bytes(16),
         safetensors(),
+        npz(),
+        struct.pack("<II", 2, 2) + bytes(4),
         b"1.5 GiB",
     ]
     seeds = {
