@@ -35,6 +35,9 @@ stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conforman
 
 stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
 
+# SPILL_DIR must be on a disk with 4 GiB free.
+stage_spill() { python3 benches/spill.py $um "${SPILL_DIR:-$scratch}" --backend cuda --budget "${SPILL_BUDGET:-512MiB}" --host-limit "${SPILL_LIMIT:-512MiB}" --passes 3; }
+
 stage_beyond-card() { $um bench --backend cuda --only beyond-card --warm-up 3 ${BEYOND_SIZE:+--size "$BEYOND_SIZE"}; }
 
 stage_irregular() { python3 um-cli/scripts/irregular.py $um; }
@@ -101,7 +104,7 @@ stage_models() {
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance torture bench irregular gather numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance torture bench spill irregular gather numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do

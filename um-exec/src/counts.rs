@@ -1,7 +1,7 @@
 //! The statistics in the JSON of `um exec` and `um run`.
 
 use serde::Serialize;
-use um::Stats;
+use um::{Stats, Waits};
 
 /// The fields of `stats`. Each is the [`Stats`] field of its name.
 #[derive(Serialize)]
@@ -15,6 +15,8 @@ pub struct Counts {
     pub evictions: u64,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
+    pub bytes_to_disk: u64,
+    pub bytes_from_disk: u64,
     pub peak_resident_bytes: u64,
 }
 
@@ -29,7 +31,23 @@ impl From<Stats> for Counts {
             evictions: stats.evictions,
             bytes_to_device: stats.bytes_to_device,
             bytes_to_host: stats.bytes_to_host,
+            bytes_to_disk: stats.bytes_to_disk,
+            bytes_from_disk: stats.bytes_from_disk,
             peak_resident_bytes: stats.peak_resident_bytes,
         }
+    }
+}
+
+/// The fields of `waits`, which are those of [`Waits`]. Unlike the counts, they differ from run to run.
+#[derive(Serialize)]
+#[allow(missing_docs)]
+pub struct Waited {
+    pub host_seconds: f64,
+    pub device_seconds: f64,
+}
+
+impl From<Waits> for Waited {
+    fn from(waits: Waits) -> Self {
+        Self { host_seconds: waits.host.as_secs_f64(), device_seconds: waits.device.as_secs_f64() }
     }
 }

@@ -10,7 +10,7 @@ mod start;
 
 use std::ffi::CStr;
 
-pub use counts::Counts;
+pub use counts::{Counts, Waited};
 pub use outputs::Outputs;
 pub use settings::Settings;
 pub use start::{NotStarted, start};

@@ -12,7 +12,7 @@ use nix::fcntl::{Flock, FlockArg};
 use serde_json::json;
 use um::{Builder, Device, Error, ErrorKind, Manager, Result, Stats};
 
-use crate::{Counts, Settings};
+use crate::{Counts, Settings, Waited};
 
 /// One process's files.
 pub struct Outputs {
@@ -111,6 +111,7 @@ impl Outputs {
                 "page_bytes": manager.page_size(),
                 "data_bytes": peak_bytes,
                 "stats": Counts::from(manager.stats()),
+                "waits": Waited::from(manager.waits()),
             });
             file.write_all(format!("{report}\n").as_bytes()).map_err(unwritable(&path))?;
         }

@@ -96,9 +96,9 @@ typedef struct um_options {
   const int *devices;
   // The length of `devices`.
   size_t device_count;
-  // The most host memory for pages. By default it follows from RAM and cgroups.
+  // The most host memory to hold. By default it follows from RAM and cgroups.
   uint64_t host_limit;
-  // The most host memory to pin for files. Default: half of the default host limit.
+  // The most host memory to pin for files. Default: half of the host limit.
   uint64_t pinned_limit;
   // For the policy's random choices.
   uint64_t seed;
@@ -108,6 +108,8 @@ typedef struct um_options {
   int32_t depth;
   // 1 makes every operation wait for the device, for debugging. Default: `UM_SYNCHRONOUS`.
   int32_t synchronous;
+  // A folder for the pages that the host limit has no room for. Default: `UM_SPILL_DIR`, or none.
+  const char *spill_dir;
 } um_options;
 
 // What a manager settled on.
@@ -118,7 +120,7 @@ typedef struct um_info {
   const char *backend;
   // In bytes.
   uint64_t page_size;
-  // The most host memory that its pages may take.
+  // The most host memory that it may hold.
   uint64_t host_limit;
   // How many devices it has.
   int32_t device_count;
@@ -173,7 +175,7 @@ typedef struct um_stats {
   uint64_t resident_bytes;
   // The most device memory held at once, spare frames included. (M)
   uint64_t peak_resident_bytes;
-  // Host pages held now, spare ones included. (M)
+  // Host pages held now, spare ones included, and views of files. (M)
   uint64_t host_bytes;
   // Host memory pinned now for files. (M)
   uint64_t pinned_bytes;
@@ -184,6 +186,10 @@ typedef struct um_stats {
   uint64_t host_wait_ns;
   // Nanoseconds that streams stood still until copies had ended, summed over streams. (M)
   uint64_t device_wait_ns;
+  // Written to the spill file and to writable files. (M)
+  uint64_t bytes_to_disk;
+  // Read back from them. (M)
+  uint64_t bytes_from_disk;
 } um_stats;
 
 // Success.
@@ -250,6 +256,20 @@ um_status um_map_file(struct um_manager *manager,
                       size_t bytes,
                       struct um_buffer **buffer);
 
+// Makes a buffer that updates a range of a file, which may be larger than RAM. The file has its
+// bytes after `um_flush` or `um_free`. "cuda-managed" has no such buffers.
+um_status um_map_file_writable(struct um_manager *manager,
+                               const char *path,
+                               uint64_t offset,
+                               size_t bytes,
+                               struct um_buffer **buffer);
+
+// The same for a new file of zeros, in place of any other at `path`.
+um_status um_create_file(struct um_manager *manager,
+                         const char *path,
+                         size_t bytes,
+                         struct um_buffer **buffer);
+
 // Ends the handle. The memory is freed after the buffer's open views and leases, and the kernels
 // queued under them, have ended. If kernels could use it with no lease, this waits for the device.
 um_status um_free(struct um_buffer *buffer);
@@ -274,6 +294,9 @@ um_status um_prefetch(struct um_buffer *buffer, size_t offset, size_t bytes, int
 
 // Starts taking a range's pages off every device, apart from those leased or pinned.
 um_status um_evict(struct um_buffer *buffer, size_t offset, size_t bytes);
+
+// Returns when the disk has a range of a writable file's buffer. For any other it does nothing.
+um_status um_flush(struct um_buffer *buffer, size_t offset, size_t bytes);
 
 // Makes a range read as zero with no copy, and frees the pages that it covers.
 um_status um_discard(struct um_buffer *buffer, size_t offset, size_t bytes);

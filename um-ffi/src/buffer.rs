@@ -59,12 +59,45 @@ pub unsafe extern "C" fn um_map_file(
     buffer: *mut *mut BufferHandle,
 ) -> Status {
     // SAFETY: the header's contract.
+    unsafe { make(manager, buffer, |manager| Ok(manager.map_file(file(path)?, offset, bytes)?)) }
+}
+
+/// Makes a buffer that updates a range of a file, which may be larger than RAM. The file has its
+/// bytes after `um_flush` or `um_free`. "cuda-managed" has no such buffers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn um_map_file_writable(
+    manager: *mut ManagerHandle,
+    path: *const c_char,
+    offset: u64,
+    bytes: usize,
+    buffer: *mut *mut BufferHandle,
+) -> Status {
+    // SAFETY: the header's contract.
     unsafe {
-        make(manager, buffer, |manager| {
-            let path = args::string(path).ok_or_else(|| Failure::invalid("the path is null"))?;
-            Ok(manager.map_file(args::path(path), offset, bytes)?)
-        })
+        make(manager, buffer, |manager| Ok(manager.map_file_mut(file(path)?, offset, bytes)?))
     }
+}
+
+/// The same for a new file of zeros, in place of any other at `path`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn um_create_file(
+    manager: *mut ManagerHandle,
+    path: *const c_char,
+    bytes: usize,
+    buffer: *mut *mut BufferHandle,
+) -> Status {
+    // SAFETY: the header's contract.
+    unsafe { make(manager, buffer, |manager| Ok(manager.create_file(file(path)?, &[], bytes)?)) }
+}
+
+/// # Safety
+///
+/// `path` is null or a C string that lives for `'a`.
+unsafe fn file<'a>(path: *const c_char) -> Outcome<&'a std::path::Path> {
+    // SAFETY: the caller's promise.
+    unsafe { args::string(path) }
+        .map(args::path)
+        .ok_or_else(|| Failure::invalid("the path is null"))
 }
 
 /// Ends the handle. The memory is freed after the buffer's open views and leases, and the kernels

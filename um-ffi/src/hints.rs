@@ -60,6 +60,12 @@ pub extern "C" fn um_evict(buffer: *mut BufferHandle, offset: usize, bytes: usiz
     on_range(buffer, offset, bytes, |part| Ok(part.evict(..)?))
 }
 
+/// Returns when the disk has a range of a writable file's buffer. For any other it does nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn um_flush(buffer: *mut BufferHandle, offset: usize, bytes: usize) -> Status {
+    on_range(buffer, offset, bytes, |part| Ok(part.flush()?))
+}
+
 /// Makes a range read as zero with no copy, and frees the pages that it covers.
 #[unsafe(no_mangle)]
 pub extern "C" fn um_discard(buffer: *mut BufferHandle, offset: usize, bytes: usize) -> Status {

@@ -39,9 +39,9 @@ pub struct Options {
     devices: *const c_int,
     /// The length of `devices`.
     device_count: usize,
-    /// The most host memory for pages. By default it follows from RAM and cgroups.
+    /// The most host memory to hold. By default it follows from RAM and cgroups.
     host_limit: u64,
-    /// The most host memory to pin for files. Default: half of the default host limit.
+    /// The most host memory to pin for files. Default: half of the host limit.
     pinned_limit: u64,
     /// For the policy's random choices.
     seed: u64,
@@ -51,9 +51,11 @@ pub struct Options {
     depth: i32,
     /// 1 makes every operation wait for the device, for debugging. Default: `UM_SYNCHRONOUS`.
     synchronous: i32,
+    /// A folder for the pages that the host limit has no room for. Default: `UM_SPILL_DIR`, or none.
+    spill_dir: *const c_char,
 }
 
-// SAFETY: twelve words and two half words, all of them numbers or raw pointers.
+// SAFETY: whole words and two adjacent half words, all of them numbers or raw pointers.
 unsafe impl Growing for Options {
     const NAME: &str = "um_options";
     const FIRST_SIZE: usize = 104;
@@ -65,9 +67,9 @@ impl Options {
     /// Its pointers are null or valid.
     unsafe fn builder(&self) -> Outcome<Builder> {
         // SAFETY: the caller's promise.
-        let (names, record) = unsafe {
+        let (names, [record, spill_dir]) = unsafe {
             let names = [self.backend, self.policy, self.prefetch].map(|name| args::string(name));
-            (names, args::string(self.record))
+            (names, [self.record, self.spill_dir].map(|path| args::string(path)))
         };
         let [backend, policy, prefetch] = names.map(|name| name.map(CStr::to_string_lossy));
         let set = |number: u64| (number != 0).then_some(number);
@@ -83,6 +85,7 @@ impl Options {
         builder = with(builder, policy.as_deref(), Builder::policy);
         builder = with(builder, prefetch.as_deref(), Builder::prefetch);
         builder = with(builder, record.map(args::path), Builder::record);
+        builder = with(builder, spill_dir.map(args::path), Builder::spill_dir);
         builder = with(builder, set(self.budget), Builder::budget);
         builder = with(builder, set(self.page_size), Builder::page_size);
         builder = with(builder, set(self.host_limit), Builder::host_limit);
@@ -129,7 +132,7 @@ pub struct Info {
     backend: *const c_char,
     /// In bytes.
     page_size: u64,
-    /// The most host memory that its pages may take.
+    /// The most host memory that it may hold.
     host_limit: u64,
     /// How many devices it has.
     device_count: i32,

@@ -36,7 +36,7 @@ pub struct Stats {
     resident_bytes: u64,
     /// The most device memory held at once, spare frames included. (M)
     peak_resident_bytes: u64,
-    /// Host pages held now, spare ones included. (M)
+    /// Host pages held now, spare ones included, and views of files. (M)
     host_bytes: u64,
     /// Host memory pinned now for files. (M)
     pinned_bytes: u64,
@@ -47,6 +47,10 @@ pub struct Stats {
     host_wait_ns: u64,
     /// Nanoseconds that streams stood still until copies had ended, summed over streams. (M)
     device_wait_ns: u64,
+    /// Written to the spill file and to writable files. (M)
+    bytes_to_disk: u64,
+    /// Read back from them. (M)
+    bytes_from_disk: u64,
 }
 
 // SAFETY: every field is a number of one word.
@@ -77,6 +81,8 @@ impl From<um::Stats> for Stats {
             ignored_hints: stats.ignored_hints,
             host_wait_ns: 0,
             device_wait_ns: 0,
+            bytes_to_disk: stats.bytes_to_disk,
+            bytes_from_disk: stats.bytes_from_disk,
         }
     }
 }

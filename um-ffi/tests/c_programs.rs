@@ -94,6 +94,14 @@ fn rows_are_leased_and_gathered_by_index() {
 }
 
 #[test]
+fn pages_spill_and_files_are_written() {
+    let program = Program::of("tests/c/disk.c");
+    for backend in ["sim", "cuda"] {
+        succeed(&mut program.command(backend));
+    }
+}
+
+#[test]
 fn the_hooks_use_the_simulator_only_by_name() {
     succeed(Program::of("tests/c/no_gpu.c").command("auto").env("UM_STANDIN", "devices=0"));
 }

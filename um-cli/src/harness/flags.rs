@@ -77,6 +77,12 @@ pub struct Flags {
     pub budget: Option<Budget>,
     #[command(flatten)]
     pub paging: Paging,
+    /// The most host memory to hold [default: 90% of what is free]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
+    pub host_limit: Option<u64>,
+    /// A folder for the pages that the host limit has no room for
+    #[arg(long, global = true, value_name = "FOLDER")]
+    pub spill_dir: Option<PathBuf>,
     /// The most host memory to pin for a data file
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub pinned_limit: Option<u64>,

@@ -50,16 +50,22 @@ impl Paged {
         Self { buffer, device: device.clone(), reach }
     }
 
+    /// How much of it the host should view at a time: whole pages, and a small part of its limit.
+    pub fn view_bytes(&self) -> usize {
+        let manager = self.buffer.manager();
+        (manager.host_limit() / 8).clamp(1, 512 << 20).next_multiple_of(manager.page_size())
+            as usize
+    }
+
     /// Sets each 32-bit word from the host, and returns their sum.
     pub fn fill(
         &mut self,
         word: &(impl Fn(u64) -> u32 + Sync),
         progress: &ProgressBar,
     ) -> Result<u64> {
-        const PIECE: usize = 512 << 20;
-        let (bytes, mut sum) = (self.buffer.len(), 0u64);
-        for start in (0..bytes).step_by(PIECE) {
-            let mut view = self.buffer.overwrite(start..bytes.min(start + PIECE))?;
+        let (bytes, piece, mut sum) = (self.buffer.len(), self.view_bytes(), 0u64);
+        for start in (0..bytes).step_by(piece) {
+            let mut view = self.buffer.overwrite(start..bytes.min(start + piece))?;
             sum = sum.wrapping_add(generate::fill(&mut view, start as u64 / 4, word));
             progress.inc(view.len() as u64);
         }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde::Serialize;
 use um::{Result, format_size};
-use um_exec::Counts;
+use um_exec::{Counts, Waited};
 
 use super::check_total;
 use crate::output::duration;
@@ -25,6 +25,7 @@ pub struct Report {
     pub pass_seconds: Vec<f64>,
     pub result: Outcome,
     pub stats: Counts,
+    pub waits: Waited,
 }
 
 #[derive(Serialize)]
@@ -74,6 +75,12 @@ impl Report {
         line("evictions", stats.evictions.to_string());
         line("to device", format_size(stats.bytes_to_device));
         line("to host", format_size(stats.bytes_to_host));
+        if stats.bytes_to_disk > 0 {
+            line("to disk", format_size(stats.bytes_to_disk));
+            line("from disk", format_size(stats.bytes_from_disk));
+        }
+        let [host, device] = [self.waits.host_seconds, self.waits.device_seconds].map(duration);
+        line("waited", format!("{host} in calls, {device} on the device"));
         line("peak resident", format_size(stats.peak_resident_bytes) + estimate);
         match &self.result {
             Outcome::Checksum { checksum } => line("checksum", format!("{checksum} (verified)")),

@@ -63,6 +63,8 @@ impl Session {
         if let Some(budget) = budget {
             builder = builder.budget(budget.bytes(data_bytes));
         }
+        builder = flags.host_limit.into_iter().fold(builder, Builder::host_limit);
+        builder = flags.spill_dir.iter().fold(builder, Builder::spill_dir);
         if let Some(bytes) = flags.pinned_limit {
             builder = builder.pinned_limit(bytes);
         }
@@ -74,8 +76,10 @@ impl Session {
             (Err(error), Some(Budget::Share(_))) => return Err(blame(error, data_bytes, origin)),
             (Err(error), _) => return Err(error),
         };
-        if origin != Origin::File {
-            check_fits(&manager, "the data", data_bytes)?;
+        if origin != Origin::File && manager.spill_dir().is_none() {
+            check_fits(&manager, "the data", data_bytes).map_err(|error| {
+                Error::new(error.kind(), format!("{error}; --spill-dir puts the rest on a disk"))
+            })?;
         }
         let reach = match flags.access {
             Access::InPlace if origin == Origin::File => {
@@ -203,6 +207,7 @@ impl Session {
             seconds,
             pass_seconds,
             stats: self.manager.stats().into(),
+            waits: self.manager.waits().into(),
             result: result()?,
         })
     }

@@ -5,6 +5,7 @@ mod bench;
 mod generated;
 mod irregular;
 mod reference;
+mod spill;
 mod tables;
 
 use std::process::{Command, Output};

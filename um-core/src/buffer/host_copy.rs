@@ -76,7 +76,7 @@ impl<T: Pod> ManagedSlice<T> {
     /// Sets every item through one view. With a disk below the host it goes a page at a time, so
     /// that any size fits; a failure then leaves the earlier pages set.
     fn replace(&mut self, mut set: impl FnMut(Range<usize>, &mut [T])) -> Result<()> {
-        if self.is_empty() || !self.manager().shared().has_disk_for(&self.allocation.region) {
+        if self.is_empty() || !self.has_disk() {
             let all = 0..self.len();
             return self.overwrite(..).map(|mut view| set(all, &mut view));
         }

@@ -93,6 +93,12 @@ impl<T: Pod> ManagedSlice<T> {
         self.allocation.region.kind == RegionKind::File
     }
 
+    /// Whether its pages can go to a disk, so that it may hold more than one view can. For bindings.
+    #[doc(hidden)]
+    pub fn has_disk(&self) -> bool {
+        self.manager().shared().has_disk_for(&self.allocation.region)
+    }
+
     /// Borrows a part.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<SubSlice<'_, T>> {
         Ok(SubSlice(Self::new(self.allocation.clone(), self.locate(range)?.0), PhantomData))

@@ -8,6 +8,7 @@ mod spill;
 mod uncached;
 mod workers;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
@@ -84,6 +85,10 @@ impl Disk {
             readers: Workers::new("um-reader"),
             writers: Workers::new("um-writer"),
         }
+    }
+
+    pub fn spill_dir(&self) -> Option<&Path> {
+        self.spill.as_deref().map(SpillFile::folder)
     }
 
     pub fn add_file(&self, region: RegionId, file: Arc<WritableFile>) {

@@ -47,6 +47,10 @@ impl SpillFile {
         Ok(Self { file, folder: folder.to_owned(), places: Mutex::default() })
     }
 
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     fn failed(&self, verb: &str, cause: io::Error) -> Error {
         let message = format!("cannot {verb} the spill file in {}", self.folder.display());
         Error::with_source(ErrorKind::Io, message, cause)

@@ -20,6 +20,7 @@ mod waits;
 mod watchers;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
@@ -183,6 +184,11 @@ impl Manager {
     /// The most host memory that it may hold.
     pub fn host_limit(&self) -> u64 {
         self.shared().host_limit
+    }
+
+    /// The folder that it spills pages to, if it has one.
+    pub fn spill_dir(&self) -> Option<&Path> {
+        self.shared().memory.disk.spill_dir()
     }
 
     /// Whether residency and counts are exact. On `cuda-managed` the driver also moves pages, so
