@@ -88,7 +88,15 @@ functions! {
     cuGraphNodeGetType(node: Handle, kind: *mut u32);
     cuKernelGetName(name: *mut *const c_char, kernel: Handle);
     cuKernelGetParamInfo(kernel: Handle, index: usize, offset: *mut usize, bytes: *mut usize);
-    cuMemcpyDtoHAsync_v2(to: *mut u64, from: Address, bytes: usize, stream: Handle);
+    cuLaunchKernel(
+        kernel: Handle, a: u32, b: u32, c: u32, x: u32, y: u32, z: u32, shared: u32, stream: Handle,
+        each: *const *const u64, extra: *const usize
+    );
+    cuMemHostAlloc(address: *mut Address, bytes: u64, flags: u32);
+    cuMemHostGetDevicePointer_v2(on_device: *mut Address, address: Address, flags: u32);
+    cuMemcpyDtoHAsync_v2(to: Address, from: Address, bytes: u64, stream: Handle);
+    cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
+    cuModuleLoadData(module: *mut Handle, image: *const c_char);
     cuPointerGetAttributes(count: u32, which: *const u32, out: *const *mut u32, address: Address);
     cuStreamGetCtx(stream: Handle, context: *mut Handle);
     cuStreamIsCapturing(stream: Handle, status: *mut u32);
@@ -179,7 +187,7 @@ impl Event {
         in_context(self.context, || unsafe { cuEventQuery(self.raw) })
     }
 
-    /// Both events are timed, and have passed.
+    /// Both events are timed. It fails as not ready until both have passed.
     pub fn seconds_until(&self, end: &Self) -> Outcome<f64> {
         in_context(self.context, || ask!(|out| cuEventElapsedTime(out, self.raw, end.raw)))
             .map(|milliseconds| f64::from(milliseconds) / 1e3)

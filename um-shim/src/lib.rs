@@ -14,6 +14,7 @@ mod calls;
 mod driver;
 mod lease_stream;
 mod pager;
+mod peephole;
 mod pools;
 mod process;
 mod reach;

@@ -9,6 +9,7 @@ use um_exec::Outputs;
 
 use crate::abi::{Address, Code, Handle, Outcome};
 use crate::driver::{self, ask};
+use crate::peephole::Peephole;
 use crate::process::SETTINGS;
 use crate::slabs::Slabs;
 use crate::streams::Streams;
@@ -41,6 +42,8 @@ pub struct Pager {
     pub timer: Option<Timer>,
     /// For the leases of calls that run nothing.
     pub own_stream: Stream,
+    /// Made when paging begins, if the driver takes its kernel.
+    pub peephole: Option<Peephole>,
     pub heap: Heap,
     pub manager: Manager,
     pub device: i32,
@@ -83,6 +86,7 @@ impl Pager {
             addresses: heap.address()..heap.address() + heap.bytes(),
             slabs: Slabs::new(resident..resident + manager.page_size(), budget),
             own_stream: manager.stream()?,
+            peephole: None,
             heap,
             manager,
             device,
@@ -150,6 +154,7 @@ impl Pager {
         };
         if !self.paging && self.heap.is_paging() {
             self.paging = true;
+            self.peephole = driver::in_context(self.context, Peephole::new).ok();
             self.allocations().for_each(|allocation| allocation.first_named = 0);
         }
         let (room, block) = taken?;

@@ -1,72 +1,98 @@
 //! Kernel times for a recording.
 //!
-//! A launch's time runs from the end of the one before on its stream, so it has the kernels that
-//! needed no lease and the host's pauses in it. The wait for its pages is left out.
+//! A launch's time runs from the end of its wait for pages to the start of the next launch's, so it
+//! has the kernels that needed no lease and the host's pauses in it. Where the program changes
+//! between streams, it ends with the launch's own kernel instead.
 
 use std::collections::VecDeque;
 
 use um_core::program::Heap;
 
-use crate::abi::{Handle, Outcome};
+use crate::abi::{Code, Handle};
 use crate::driver::Event;
 
-/// Finished launches are reported when this many are waiting.
-const BATCH: usize = 256;
+/// Finished launches are looked for once in this many.
+const BATCH: u64 = 16;
+/// After a change of stream, this many launches mark their own ends.
+const CAUTION: u64 = 256;
 
-/// The events before a launch's waits, after them, and after its kernel.
 struct Timing {
     number: u64,
     stream: Handle,
-    events: Vec<Event>,
+    start: Option<Event>,
+    end: Option<Event>,
 }
 
 pub struct Timer {
     context: Handle,
     launches: u64,
-    current: Vec<Event>,
+    cautious_until: u64,
     waiting: VecDeque<Timing>,
-    /// The stream and the end of the last launch that was reported.
-    last: Option<(Handle, Event)>,
     spare: Vec<Event>,
 }
 
 impl Timer {
     pub fn new(context: Handle) -> Self {
-        let (launches, current, waiting, last, spare) = Default::default();
-        Self { context, launches, current, waiting, last, spare }
+        Self {
+            context,
+            launches: 0,
+            cautious_until: 0,
+            waiting: VecDeque::new(),
+            spare: Vec::new(),
+        }
     }
 
-    /// Records the next of a launch's three events. A launch that lacks one gets no time.
-    pub fn mark(&mut self, stream: Handle) {
+    /// A launch that lacks one of its events gets no time.
+    fn mark(&mut self, stream: Handle) -> Option<Event> {
         let event = self.spare.pop().map_or_else(|| Event::new(self.context, true), Ok);
-        self.current.extend(event.ok().filter(|event| event.record(stream).is_ok()));
+        event.ok().filter(|event| event.record(stream).is_ok())
     }
 
-    pub fn end_launch(&mut self, stream: Handle, heap: &Heap) {
-        let events = std::mem::take(&mut self.current);
-        self.waiting.push_back(Timing { number: self.launches, stream, events });
+    /// Ends the last launch's time, if it was on this stream and has no end yet.
+    fn close(&mut self, stream: Handle) {
+        if let Some(mut last) = self.waiting.pop_back() {
+            if last.stream == stream && last.end.is_none() {
+                last.end = self.mark(stream);
+            }
+            self.waiting.push_back(last);
+        }
+    }
+
+    pub fn before_waits(&mut self, stream: Handle) {
+        if self.waiting.back().is_some_and(|last| last.stream != stream) {
+            self.cautious_until = self.launches + CAUTION;
+        }
+        self.close(stream);
+    }
+
+    pub fn after_waits(&mut self, stream: Handle) {
+        let start = self.mark(stream);
+        self.waiting.push_back(Timing { number: self.launches, stream, start, end: None });
         self.launches += 1;
-        if self.waiting.len().is_multiple_of(BATCH) {
+    }
+
+    pub fn after_kernel(&mut self, stream: Handle, heap: &Heap) {
+        if self.launches < self.cautious_until {
+            self.close(stream);
+        }
+        if self.launches.is_multiple_of(BATCH) {
             self.report(heap);
         }
     }
 
-    /// Gives the heap the times of the launches that have finished.
+    /// Gives the heap the times of the launches that have finished. The last one stays.
     pub fn report(&mut self, heap: &Heap) {
-        let finished = |timing: &Timing| timing.events.iter().next_back().map(Event::query);
-        while self.waiting.front().is_some_and(|timing| finished(timing).is_none_or(|q| q.is_ok()))
-            && let Some(Timing { number, stream, events }) = self.waiting.pop_front()
+        while self.waiting.len() > 1
+            && let Some(Timing { number, start, end, .. }) = self.waiting.front()
         {
-            let Ok([asked, ready, done]) = <[Event; 3]>::try_from(events) else { continue };
-            let before = self.last.take().filter(|(last, _)| *last == stream).map(|(_, end)| end);
-            let pause: Outcome<f64> =
-                before.as_ref().map_or(Ok(0.0), |end| end.seconds_until(&asked));
-            if let (Ok(pause), Ok(kernel)) = (pause, ready.seconds_until(&done)) {
+            match start.as_ref().zip(end.as_ref()).map(|(start, end)| start.seconds_until(end)) {
+                Some(Err(Code::NOT_READY)) => return,
                 // A manager that has failed says so at the next launch.
-                let _ = heap.note_kernel_time(number, pause.max(0.0) + kernel);
+                Some(Ok(seconds)) => drop(heap.note_kernel_time(*number, seconds)),
+                _ => {}
             }
-            self.spare.extend([asked, ready].into_iter().chain(before));
-            self.last = Some((stream, done));
+            let finished = self.waiting.pop_front().into_iter();
+            self.spare.extend(finished.flat_map(|timing| [timing.start, timing.end]).flatten());
         }
     }
 }

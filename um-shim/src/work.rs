@@ -14,6 +14,7 @@ use crate::calls::Call;
 use crate::driver;
 use crate::lease_stream::LeaseStream;
 use crate::pager::Pager;
+use crate::peephole::{self, Peephole};
 use crate::process::{self, Process, SETTINGS};
 use crate::reach::{
     Conduct, Graphs, Holders, Kernels, Search, Table, Uses, WINDOW, goes_on, key_of,
@@ -32,7 +33,7 @@ pub struct Work<'a> {
     notes: &'a mut Notes,
     /// `None` if the call runs nothing now. The driver still checks that its memory is mapped.
     lane: Option<LaneId>,
-    stream: Handle,
+    pub stream: Handle,
 }
 
 /// Has `run` make a call that queues work on a stream, or adds it to the stream's capture.
@@ -141,14 +142,12 @@ impl Work<'_> {
         };
         let Pager { heap, timer, .. } = &mut *self.pager;
         let handle = on.stream.handle() as Handle;
-        let mut mark = || timer.iter_mut().for_each(|timer| timer.mark(handle));
-        mark();
+        timer.iter_mut().for_each(|timer| timer.before_waits(handle));
         let launch = heap.launch(key, uses, &on.stream).map_err(failed)?;
-        mark();
+        timer.iter_mut().for_each(|timer| timer.after_waits(handle));
         let outcome = on.issue(|| issue(&launch, self.streams));
-        mark();
         launch.end().map_err(failed)?;
-        timer.iter_mut().for_each(|timer| timer.end_launch(handle, heap));
+        timer.iter_mut().for_each(|timer| timer.after_kernel(handle, heap));
         if let Some(lane) = self.lane {
             self.streams.lane(lane).leased_on = Some(on);
         }
@@ -270,16 +269,30 @@ impl Work<'_> {
     fn read(&mut self, table: &Table) -> Outcome<Vec<u64>> {
         let (start, stream) = (table.start, self.stream);
         let mut words = vec![0; ((table.holder.end - start).min(WINDOW) / 8) as usize];
-        let bytes = size_of_val(&words[..]);
+        let (to, bytes) = (words.as_mut_ptr() as Address, size_of_val(&words[..]) as u64);
         let mut uses = Uses::new();
-        self.claim(Extent { start, bytes: bytes as u64 }, Use::Read, &mut uses)?;
-        // SAFETY: the vector has that many bytes, and outlives the wait below.
-        let copy =
-            || unsafe { driver::cuMemcpyDtoHAsync_v2(words.as_mut_ptr(), start, bytes, stream) };
-        let copied = self.run(0, &uses, copy);
-        driver::synchronize(stream)?;
-        // Addresses that the program has reserved for itself may have nothing mapped.
-        if self.pager.holds(start) { copied.map(|()| words) } else { Ok(words) }
+        self.claim(Extent { start, bytes }, Use::Read, &mut uses)?;
+        // SAFETY: the vector has that many bytes, and outlives the waits. The source is leased.
+        unsafe {
+            if let Some(peephole) = self.peephole(start, bytes) {
+                return self
+                    .run(0, &uses, || peephole.read(to, start, bytes, stream))
+                    .map(|()| words);
+            }
+            let copied =
+                self.run(0, &uses, || driver::cuMemcpyDtoHAsync_v2(to, start, bytes, stream));
+            driver::synchronize(stream)?;
+            // Addresses that the program has reserved for itself may have nothing mapped.
+            if self.pager.holds(start) { copied.map(|()| words) } else { Ok(words) }
+        }
+    }
+
+    /// The kernel for small reads, if it can read these bytes on this stream.
+    pub fn peephole(&mut self, from: Address, bytes: u64) -> Option<Peephole> {
+        let small = self.pager.holds(from) && (1..=peephole::MOST_BYTES).contains(&bytes);
+        let context = self.streams.lane(self.lane?).context;
+        let current = || driver::current_context() == Ok(context);
+        self.pager.peephole.filter(|_| small && context == self.pager.context && current())
     }
 
     fn wait_for_all(&mut self, conduct: &Conduct) -> Outcome {

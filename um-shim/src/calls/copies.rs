@@ -4,7 +4,7 @@ use um_core::program::Use;
 
 use super::Call;
 use crate::abi::{Address, BatchCopy3d, Code, Extent, Handle, Outcome, Pitched};
-use crate::driver::{self, MemoryKind};
+use crate::driver::{self, MemoryKind, ask};
 use crate::process;
 use crate::reach::{Uses, key_of};
 use crate::work::{Work, submit};
@@ -71,6 +71,39 @@ fn note_pointers(work: &mut Work, to: Address, from: Address, bytes: u64) -> Out
     Ok(if certain { Use::Replace } else { Use::Write })
 }
 
+/// Makes a small copy to the host by a kernel, if it is one.
+fn read_small(
+    call: &Call,
+    work: &mut Work,
+    (to, from, bytes): (Address, Address, u64),
+    blocks: bool,
+) -> Option<Outcome> {
+    let names_host =
+        matches!(call.name, "cuMemcpy" | "cuMemcpyAsync") || call.name.contains("DtoH");
+    let peephole = work.peephole(from, bytes).filter(|_| names_host && !work.pager.holds(to))?;
+    let queued_to = match driver::memory_kind(to) {
+        MemoryKind::Pinned if !blocks => {
+            let (room, _) = work.holders.find(to)?;
+            let mapped = ask!(|out| cuMemHostGetDevicePointer_v2(out, to, 0));
+            Some(mapped.ok().filter(|_| to + bytes <= room.end)?)
+        }
+        MemoryKind::Pinned => None,
+        // A null destination is for the driver to refuse.
+        MemoryKind::Pageable if to != 0 => None,
+        _ => return None,
+    };
+    let (mut uses, stream) = (Uses::new(), work.stream);
+    let claimed = work.claim(Extent { start: from, bytes }, Use::Read, &mut uses);
+    // SAFETY: the source is leased, and the program gave the destination for this.
+    let copy = || unsafe {
+        match queued_to {
+            Some(to) => peephole.queue(to, from, bytes, stream),
+            None => peephole.read(to, from, bytes, stream),
+        }
+    };
+    Some(claimed.and_then(|()| work.run(key_of(call.name), &uses, copy)))
+}
+
 /// `issue` makes the call with another destination, source and size.
 pub fn linear(
     call: &Call,
@@ -81,6 +114,9 @@ pub fn linear(
     wait_if_blocking(call, to, from, on);
     submit(call, on.unwrap_or(0), |work, _, _| {
         let ends = [(to, note_pointers(work, to, from, bytes)?), (from, Use::Read)];
+        if let Some(outcome) = read_small(call, work, (to, from, bytes), on.is_none()) {
+            return outcome;
+        }
         in_pieces(call, work, &ends, bytes, |at, bytes| issue(to + at, from + at, bytes))
     })
 }
