@@ -135,3 +135,12 @@ fn bad_input_exits_2_with_the_cause_and_prints_no_result() {
         assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
     }
 }
+
+#[test]
+fn tables_that_outgrow_an_address_limit_give_an_error_that_names_it() {
+    let script = "ulimit -v 200000; seq 100000000 | \"$0\" replay - --policy lru --capacity 9";
+    let mut shell = std::process::Command::new("sh");
+    let output = shell.args(["-c", script, env!("CARGO_BIN_EXE_um")]).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && message.contains("`ulimit -v` allows"), "{message}");
+}

@@ -4,12 +4,19 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
+use pyo3::types::{PyByteArray, PyBytes};
 use um::{Access, Advice, Device, Error, Location, Residence, SharedBuffer};
 
 use crate::lease::{Lease, Open};
 use crate::manager::{Counters, Home, counters};
+use crate::waiting::interruptible;
 use crate::{Patient, detached, exception};
+
+/// From these sizes on, a call may take a second: bytes that a disk may have to give, bytes that
+/// cross the link, and scattered rows.
+const LONG_READ: usize = 128 << 20;
+const LONG_MOVE: usize = 1 << 30;
+const MANY_ROWS: usize = 1 << 17;
 
 #[pyclass(frozen, module = "um._core")]
 pub(crate) struct Buffer(Patient<(SharedBuffer<u8>, Arc<Home>)>);
@@ -70,6 +77,16 @@ impl Buffer {
         let (_, home) = &*self.0;
         home
     }
+
+    /// Runs a call that moves up to all of the bytes.
+    fn moving(
+        &self,
+        py: Python<'_>,
+        call: impl Send + FnOnce(&SharedBuffer<u8>) -> um::Result<()> + 'static,
+    ) -> PyResult<()> {
+        let bytes = self.bytes().clone();
+        interruptible(py, bytes.len() >= LONG_MOVE, move || call(&bytes))
+    }
 }
 
 #[pymethods]
@@ -94,16 +111,28 @@ impl Buffer {
     }
 
     fn view(&self, py: Python<'_>, mode: &str) -> PyResult<View> {
-        let bytes = self.bytes();
+        let (bytes, access) = (self.bytes().clone(), access(mode).map_err(exception)?);
+        let long = bytes.len() >= LONG_READ && access != Access::Overwrite;
         let writable = |mut view: um::ViewMut<'static, u8>| {
             (view.as_mut_ptr() as usize, Box::new(view) as Box<dyn Send + Sync>)
         };
-        let (address, guard) = detached(py, || match access(mode)? {
+        let (address, guard) = interruptible(py, long, move || match access {
             Access::Write => bytes.write(..).map(writable),
             Access::Overwrite => bytes.overwrite(..).map(writable),
             _ => bytes.read(..).map(|view| (view.as_ptr() as usize, Box::new(view) as _)),
         })?;
         Ok(View { address, _guard: Patient::new(guard) })
+    }
+
+    fn check_writable(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.bytes().check_writable())
+    }
+
+    /// Replaces the bytes with those at an address. No interrupt comes between erasing and copying.
+    fn assign(&self, py: Python<'_>, address: usize) -> PyResult<()> {
+        // SAFETY: the package passes the start of a contiguous array of this size, and holds it.
+        let items = unsafe { std::slice::from_raw_parts(address as *const u8, self.bytes().len()) };
+        detached(py, || self.bytes().slice_mut(..)?.copy_from_slice(items))
     }
 
     fn lease(
@@ -114,9 +143,13 @@ impl Buffer {
         stream: u64,
         lasting: bool,
     ) -> PyResult<Lease> {
-        detached(py, || {
-            let stream = self.home().stream(device, stream, lasting)?;
-            Lease::open(self.bytes(), access(mode)?, self.home().clone(), &stream)
+        let (bytes, home, access) =
+            (self.bytes().clone(), self.home().clone(), access(mode).map_err(exception)?);
+        // Any other stream may be another on another thread, or be gone after an interrupt.
+        let long = bytes.len() >= LONG_MOVE && access != Access::Overwrite && lasting;
+        interruptible(py, long, move || {
+            let stream = home.stream(device, stream, lasting)?;
+            Lease::open(&bytes, access, home, &stream)
         })
     }
 
@@ -154,10 +187,12 @@ impl Buffer {
         stream: u64,
         lasting: bool,
     ) -> PyResult<()> {
-        detached(py, || {
-            let stream = self.home().stream(device, stream, lasting)?;
-            let mut out = out.bytes().slice_mut(..)?;
-            self.bytes().gather(row_bytes, &row_numbers(rows), &mut out, &stream)
+        let (rows, home) = (row_numbers(rows).into_owned(), self.home().clone());
+        let (table, out) = (self.bytes().clone(), out.bytes().clone());
+        let long = lasting && (rows.len() >= MANY_ROWS || out.len() >= LONG_MOVE);
+        interruptible(py, long, move || {
+            let stream = home.stream(device, stream, lasting)?;
+            table.gather(row_bytes, &rows, &mut *out.slice_mut(..)?, &stream)
         })
     }
 
@@ -169,39 +204,55 @@ impl Buffer {
     ) -> PyResult<Bound<'py, PyByteArray>> {
         let rows = row_numbers(rows);
         let bytes = rows.len().saturating_mul(row_bytes).min(isize::MAX as usize);
-        PyByteArray::new_with(py, bytes, |out| {
-            detached(py, || self.bytes().read_rows(row_bytes, &rows, out))
-        })
+        let out = PyByteArray::new_with(py, bytes, |_| Ok(()))?;
+        let (table, rows, long) =
+            (self.bytes().clone(), rows.to_vec(), rows.len() >= MANY_ROWS || bytes >= LONG_READ);
+        let (start, owner) = (out.data() as usize, out.clone().unbind());
+        interruptible(py, long, move || {
+            let _owner = owner;
+            // SAFETY: the array lives while we own it, and nothing else sees it before we return.
+            table.read_rows(row_bytes, &rows, unsafe {
+                std::slice::from_raw_parts_mut(start as *mut u8, bytes)
+            })
+        })?;
+        Ok(out)
     }
 
     fn prefetch(&self, py: Python<'_>, device: Option<usize>) -> PyResult<()> {
-        detached(py, || self.bytes().prefetch(.., location(device)))
+        self.moving(py, move |bytes| bytes.prefetch(.., location(device)))
     }
 
     fn evict(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.bytes().evict(..))
+        self.moving(py, |bytes| bytes.evict(..))
     }
 
     fn discard(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.bytes().slice_mut(..)?.discard(..))
+        self.moving(py, |bytes| bytes.slice_mut(..)?.discard(..))
     }
 
     fn advise(&self, py: Python<'_>, name: &str, device: Option<usize>, set: bool) -> PyResult<()> {
-        detached(py, || match advice(name, device)? {
-            advice if set => self.bytes().advise(.., advice),
-            advice => self.bytes().unadvise(.., advice),
-        })
+        let advice = advice(name, device).map_err(exception)?;
+        self.moving(
+            py,
+            move |bytes| if set { bytes.advise(.., advice) } else { bytes.unadvise(.., advice) },
+        )
     }
 
-    fn residency(&self, py: Python<'_>, device: usize) -> PyResult<Vec<&'static str>> {
-        let name = |page| match page {
-            Residence::Untouched => "untouched",
-            Residence::InPlace => "in_place",
-            Residence::Resident => "resident",
-            _ => "elsewhere",
+    /// For each page, a place in `um._array._RESIDENCES`. Python makes the list, since it can fail to.
+    fn residency<'py>(&self, py: Python<'py>, device: usize) -> PyResult<Bound<'py, PyBytes>> {
+        let place = |page| match page {
+            Residence::Untouched => 0,
+            Residence::InPlace => 1,
+            Residence::Resident => 2,
+            _ => 3,
         };
-        let pages = detached(py, || self.bytes().residency(Device(device)))?;
-        Ok(pages.into_iter().map(name).collect())
+        let bytes = self.bytes().clone();
+        let pages =
+            interruptible(py, bytes.len() >= LONG_MOVE, move || bytes.residency(Device(device)))?;
+        PyBytes::new_with(py, pages.len(), |places| {
+            places.iter_mut().zip(pages).for_each(|(out, page)| *out = place(page));
+            Ok(())
+        })
     }
 
     fn stats(&self) -> Counters {

@@ -12,11 +12,14 @@ mod lease;
 mod manager;
 mod replay;
 mod shortcut;
+mod waiting;
 
 use std::ops::Deref;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+
+use crate::waiting::detached;
 
 /// Turns an error into the exception that `um._errors` has for its kind.
 fn exception(error: um::Error) -> PyErr {
@@ -26,11 +29,6 @@ fn exception(error: um::Error) -> PyErr {
             py.import("um._errors").and_then(|errors| errors.call_method1("of_kind", details));
         made.map_or_else(|failure| failure, PyErr::from_value)
     })
-}
-
-/// Runs work that may wait, and lets other Python threads run meanwhile.
-fn detached<T: Send>(py: Python<'_>, work: impl Send + FnOnce() -> um::Result<T>) -> PyResult<T> {
-    py.detach(work).map_err(exception)
 }
 
 /// Part of a Python object whose drop may wait for the device, and so releases the lock.

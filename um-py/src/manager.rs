@@ -10,6 +10,7 @@ use um::{Builder, Device, ManagedBuffer, Stats, Stream};
 
 use crate::buffer::Buffer;
 use crate::dataset::Piece;
+use crate::waiting::interruptible;
 use crate::{Patient, detached, exception};
 
 /// A manager, and its wrappers of the streams that are never destroyed.
@@ -22,8 +23,11 @@ impl Home {
     /// Wraps a stream. Only a `lasting` one is remembered: the driver may give the handle of a
     /// destroyed stream to a new one.
     pub fn stream(&self, device: usize, handle: u64, lasting: bool) -> um::Result<Stream> {
-        if let Some(known) = self.lasting.lock().get(&(device, handle)) {
-            return Ok(known.clone());
+        // It never waits: in a forked child, the holder of the lock may not exist.
+        if let Some(known) =
+            self.lasting.try_lock().and_then(|all| all.get(&(device, handle)).cloned())
+        {
+            return Ok(known);
         }
         // SAFETY: the package passes only handles of streams that last, or that its lease keeps
         // alive, and documents the same duty for a handle given as a number.
@@ -126,11 +130,13 @@ impl Manager {
     }
 
     fn set_budget(&self, py: Python<'_>, device: usize, bytes: u64) -> PyResult<()> {
-        detached(py, || self.home.manager.set_budget(Device(device), bytes))
+        let manager = self.home.manager.clone();
+        interruptible(py, true, move || manager.set_budget(Device(device), bytes))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.home.manager.synchronize())
+        let manager = self.home.manager.clone();
+        interruptible(py, true, move || manager.synchronize())
     }
 
     fn finish_recording(&self, py: Python<'_>) -> PyResult<()> {

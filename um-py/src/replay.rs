@@ -4,6 +4,7 @@
 //! code is called and no victim is named, so the rest ends quickly.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use pyo3::call::PyCallArgs;
@@ -15,6 +16,7 @@ use um::{Error, ErrorKind};
 use um_lab::{CostModel, Replay, Trace};
 
 use crate::exception;
+use crate::waiting::aside;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -150,12 +152,12 @@ impl Policy for Scripted {
     }
 }
 
-fn run(plan: Plan, failure: &Failure) -> um::Result<um_lab::Results> {
+fn run(plan: Plan, failure: &Failure, stop: Arc<AtomicBool>) -> um::Result<um_lab::Results> {
     let mut trace = plan.path.map_or_else(|| Ok(Trace::from_pages(plan.pages)), Trace::open)?;
     trace = plan.flags.into_iter().fold(trace, |trace, (name, value)| trace.flag(&name, value));
 
     let cost = plan.calibration.map_or(Ok(CostModel::h200()), CostModel::from_calibration)?;
-    let mut replay = Replay::new().cost_model(cost);
+    let mut replay = Replay::new().cost_model(cost).stopped_by(stop);
     for (name, make) in plan.policies {
         let failure = failure.clone();
         replay = match make {
@@ -188,7 +190,10 @@ fn run(plan: Plan, failure: &Failure) -> um::Result<um_lab::Results> {
 #[pyfunction]
 pub(crate) fn replay(py: Python<'_>, plan: Plan) -> PyResult<(String, String, Vec<String>)> {
     let failure = Failure::default();
-    let results = py.detach(|| run(plan, &failure));
+    let stop = Arc::<AtomicBool>::default();
+    let shared = (failure.clone(), stop.clone());
+    let results = aside(py, move || run(plan, &shared.0, shared.1), |_| stop.store(true, Relaxed))
+        .inspect_err(|signal| _ = failure.set(signal.clone_ref(py)))?;
     if let Some(error) = failure.get() {
         return Err(error.clone_ref(py));
     }

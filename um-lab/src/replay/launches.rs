@@ -10,7 +10,7 @@ use um_core::record::{Header, Writer};
 use um_core::{Access, Config, Error, Result, format_size};
 
 use super::recording::Recording;
-use super::spool::Spool;
+use super::spool::{Spool, Stop};
 use crate::capacity::Capacity;
 use crate::program::Steady;
 use crate::trace::{Bytes, Call, each_call};
@@ -34,9 +34,14 @@ pub(super) fn live_header(first: Option<Capacity>) -> Header {
 }
 
 /// Reads and surveys the whole text. Its allocations are laid out for pages of `page_bytes`.
-pub(super) fn convert(text: Bytes, header: &Header, page_bytes: u64) -> Result<Recording> {
+pub(super) fn convert(
+    text: Bytes,
+    header: &Header,
+    page_bytes: u64,
+    stop: &Stop,
+) -> Result<Recording> {
     let mut program = Program {
-        out: Writer::new(Spool::default(), header).map_err(unkept)?,
+        out: Writer::new(Spool::new(stop), header).map_err(unkept)?,
         allocator: Allocator::new(page_bytes, HEAP_BYTES),
         blocks: FxHashMap::default(),
         launches: 0,

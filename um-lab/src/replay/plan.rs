@@ -13,6 +13,7 @@ use super::recording::Recording;
 use super::requests::Requests;
 use super::run::{Candidate, Common, Kind, Prefetch, Run, Watch};
 use super::settings::Replay;
+use super::spool::Stop;
 use super::study;
 use super::workload::{Player, Workload};
 use crate::capacity::Capacity;
@@ -55,7 +56,7 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
 
     let (mut plan, workload) = match trace.identify().map_err(in_trace)? {
         Identified::Recording(bytes) => {
-            let mut recording = Recording::load(bytes).map_err(in_trace)?;
+            let mut recording = Recording::load(bytes, &replay.stop).map_err(in_trace)?;
             let header = &recording.header;
             let plan =
                 Plan::new(replay, Some(header), header.settings.page_bytes).map_err(in_trace)?;
@@ -69,16 +70,18 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
                 plan.capacities = vec![HALF];
             }
             let page_bytes = plan.common.page_bytes;
-            let recording = launches::convert(text, &header, page_bytes).map_err(in_trace)?;
+            let recording =
+                launches::convert(text, &header, page_bytes, &replay.stop).map_err(in_trace)?;
             (plan, Workload::Recording(recording))
         }
         Identified::Requests(reader) => {
             let usual = if reader.addresses { ADDRESS_PAGE_BYTES } else { ID_PAGE_BYTES };
             let plan = Plan::new(replay, None, reader.page_bytes.unwrap_or(usual))?;
             if let Some(run) = plan.single_pass(replay)? {
-                return stream(reader, &run).map_err(in_trace);
+                return stream(reader, &run, &replay.stop).map_err(in_trace);
             }
-            let mut requests = Requests::load(reader, plan.common.page_bytes).map_err(in_trace)?;
+            let mut requests =
+                Requests::load(reader, plan.common.page_bytes, &replay.stop).map_err(in_trace)?;
             if !plan.common.is_plain_demand() || replay.timeline.is_some() {
                 requests.lay_out();
             }
@@ -132,13 +135,14 @@ fn reading(contents: &Contents, common: &Common) -> String {
 }
 
 /// Plays a live policy as the trace is read, and keeps nothing.
-fn stream(reader: Reader, run: &Run<'_>) -> Result<Results> {
+fn stream(reader: Reader, run: &Run<'_>, stop: &Stop) -> Result<Results> {
     let mut results = Results::default();
     let outcome = run.guard(|| {
         let Kind::Live(make) = &run.policy.kind else { unreachable!("only live policies stream") };
         let mut demand = Demand::new(make()?, run, None);
-        let contents =
-            reader.read(run.common.page_bytes, &mut |block, ids| demand.play(block, ids, None))?;
+        let contents = reader.read(run.common.page_bytes, &mut |block, ids| {
+            stop.check().and_then(|()| demand.play(block, ids, None))
+        })?;
         results.reading = reading(&contents, run.common);
         (results.distinct_pages, results.warnings) = (contents.ids.len() as u64, contents.warnings);
         Ok(demand.finish(run))

@@ -8,7 +8,7 @@ use um_core::record::{Header, Reader, Record};
 use um_core::{Error, Result};
 
 use super::run::Run;
-use super::spool::Spool;
+use super::spool::{Spool, Stop};
 use crate::nvidia::Driver;
 use crate::outcome::Counts;
 use crate::program::Program;
@@ -30,8 +30,8 @@ pub(super) struct Recording {
 }
 
 impl Recording {
-    pub fn load(mut bytes: impl Read) -> Result<Self> {
-        let mut spool = Spool::default();
+    pub fn load(mut bytes: impl Read, stop: &Stop) -> Result<Self> {
+        let mut spool = Spool::new(stop);
         let mut block = vec![0; 1 << 16];
         let mut offset = 0;
         loop {

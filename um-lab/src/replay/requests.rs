@@ -9,7 +9,7 @@ use um_core::record::Record;
 use um_core::{Access, Device, Location, Result};
 
 use super::run::Run;
-use super::spool::Spool;
+use super::spool::{Spool, Stop};
 use crate::belady::Future;
 use crate::nvidia::Driver;
 use crate::outcome::Counts;
@@ -30,8 +30,8 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    pub fn load(reader: Reader, page_bytes: u64) -> Result<Self> {
-        let mut spool = Spool::default();
+    pub fn load(reader: Reader, page_bytes: u64, stop: &Stop) -> Result<Self> {
+        let mut spool = Spool::new(stop);
         let contents =
             reader.read(page_bytes, &mut |block, _| spool.append(bytemuck::cast_slice(block)))?;
         Ok(Self { spool, contents, page_bytes, origins: None, future: OnceLock::new() })

@@ -9,6 +9,7 @@ use um_core::policy::Policy;
 use um_core::prefetch::Prefetcher;
 
 use super::run::{Candidate, Kind, Prefetch};
+use super::spool::Stop;
 use super::workload::Progress;
 use crate::capacity::Capacity;
 use crate::cost::CostModel;
@@ -33,12 +34,19 @@ pub struct Replay {
     pub(super) report: Option<PathBuf>,
     pub(super) timeline: Option<PathBuf>,
     pub(super) progress: Option<Progress>,
+    pub(super) stop: Stop,
 }
 
 impl Replay {
     /// A replay with nothing set.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Ends the replay with an error soon after `flag` is set.
+    #[doc(hidden)]
+    pub fn stopped_by(self, flag: Arc<std::sync::atomic::AtomicBool>) -> Self {
+        Self { stop: Stop(flag), ..self }
     }
 
     /// Adds one of the [`policy_names`](crate::policy_names), in any letter case.

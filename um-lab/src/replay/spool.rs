@@ -5,6 +5,8 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use um_core::{Error, ErrorKind, Result};
 
@@ -12,16 +14,34 @@ use crate::trace::Word;
 
 const MEMORY_BYTES: usize = 256 << 10;
 
+/// Set to end a replay early. Each long phase writes or reads a spool, and so looks at it.
+#[derive(Clone, Default)]
+pub(super) struct Stop(pub Arc<AtomicBool>);
+
+impl Stop {
+    pub fn check(&self) -> Result<()> {
+        match self.0.load(Relaxed) {
+            true => Err(Error::new(ErrorKind::Io, "the replay was stopped")),
+            false => Ok(()),
+        }
+    }
+}
+
 /// The content is the file followed by the tail.
-#[derive(Default)]
 pub(super) struct Spool {
     file: Option<File>,
     file_bytes: u64,
     tail: Vec<u8>,
+    stop: Stop,
 }
 
 impl Spool {
+    pub fn new(stop: &Stop) -> Self {
+        Self { file: None, file_bytes: 0, tail: Vec::new(), stop: stop.clone() }
+    }
+
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.stop.check()?;
         self.tail.extend_from_slice(bytes);
         if self.tail.len() >= MEMORY_BYTES {
             let file = match &mut self.file {
@@ -71,6 +91,7 @@ struct FilePart<'a> {
 
 impl Read for FilePart<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.spool.stop.check().map_err(io::Error::other)?;
         let count =
             self.spool.file.as_ref().map_or(Ok(0), |file| file.read_at(out, self.offset))?;
         self.offset += count as u64;

@@ -31,7 +31,7 @@ fn mixed_trace() -> Trace {
 fn the_thin_loop_and_the_engine_agree_on_counts_and_time() {
     let Ok(Identified::Requests(reader)) = mixed_trace().identify() else { panic!("a table") };
     let page_bytes = 2 << 20;
-    let mut requests = Requests::load(reader, page_bytes).unwrap();
+    let mut requests = Requests::load(reader, page_bytes, &Default::default()).unwrap();
     requests.lay_out();
     let workload = Workload::Requests(requests);
     let player = Player::new(&workload, None);

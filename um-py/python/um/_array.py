@@ -26,6 +26,10 @@ Advice = Literal["read_mostly", "preferred_location", "accessed_by", "pin"]
 Rows = list[Any] | range | NDArray[Any]
 Location = int | Literal["host"]
 
+_RESIDENCES = ("untouched", "in_place", "resident", "elsewhere")
+# Long copies go in pieces, and Ctrl-C is heard between two.
+_PIECE_BYTES = 8 << 20
+
 
 class Array:
     """An array that may be larger than the device's budget. A `Manager` makes it.
@@ -137,8 +141,29 @@ class Array:
             self._write_rows(row_numbers(rows, len(self)), items)
         else:
             part = self._part(rows)
-            items = np.broadcast_to(items, part.shape)
-            host_array(part._buffer, part._layout, "overwrite")[...] = items
+            part._assign(np.broadcast_to(items, part.shape))
+
+    def _pieces(self, items: NDArray[Any]) -> Iterator[tuple["Array", NDArray[Any]]]:
+        """Short parts, each with the same part of `items`, which has this array's shape."""
+        if self.nbytes <= _PIECE_BYTES:
+            yield self, items
+        elif rows := _PIECE_BYTES // self._layout.row_bytes:
+            for start in range(0, len(self), rows):
+                yield self._part(slice(start, start + rows)), items[start : start + rows]
+        else:
+            for row in range(len(self)):
+                yield from self._part(row)._pieces(items[row])
+
+    def _assign(self, items: NDArray[Any]) -> None:
+        """After an interrupt, each item is the old one or the new."""
+        self._buffer.check_writable()
+        for part, values in self._pieces(items):
+            if part._layout.prefix:
+                with part.write() as view:
+                    view[...] = values
+            elif part.nbytes:
+                dense = np.ascontiguousarray(values, self.dtype)
+                part._buffer.assign(dense.ctypes.data)
 
     def _write_rows(self, rows: NDArray[np.int64], items: NDArray[Any]) -> None:
         """Takes a view for each page's rows. Of repeated rows the last counts, as in NumPy."""
@@ -154,7 +179,11 @@ class Array:
 
     def numpy(self) -> NDArray[Any]:
         """A copy in ordinary host memory."""
-        return self.read().numpy().copy()
+        items = np.empty(self.shape, self.dtype)
+        for part, values in self._pieces(items):
+            with part.read() as view:
+                values[...] = view.numpy()
+        return items
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -277,7 +306,9 @@ class Array:
 
     def residency(self, device: int | None = None) -> list[str]:
         """Where each page is: "resident", "in_place", "elsewhere" or "untouched"."""
-        return self._buffer.residency(self._manager._index(device))
+        return [
+            _RESIDENCES[place] for place in self._buffer.residency(self._manager._index(device))
+        ]
 
     def stats(self) -> Stats:
         """The counters of the whole array that these rows are part of."""

@@ -17,7 +17,6 @@ from ._errors import InvalidInputError
 from ._layout import Layout, Shape
 from ._numbers import Size, count, optional_count, optional_size, size
 from ._stats import Stats
-from ._view import host_array
 
 # The managers whose arrays have been pickled, by process and id.
 _PICKLED: "weakref.WeakValueDictionary[tuple[int, int], Manager]" = weakref.WeakValueDictionary()
@@ -128,7 +127,7 @@ class Manager:
             raise TypeError("NumPy has no bfloat16: make it with zeros(), and fill it by a lease")
         items = np.asarray(values, dtype)
         array = self.zeros(items.shape, items.dtype.newbyteorder("="))
-        host_array(array._buffer, array._layout, "overwrite")[...] = items
+        array._assign(items)
         return array
 
     def open(self, path: Path | Sequence[Path], tensor: str | None = None) -> Array:
