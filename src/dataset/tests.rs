@@ -10,7 +10,7 @@ fn encoded(element: Element) -> Vec<u8> {
         Element::F16 => half::f16::from_f64(value).to_le_bytes().to_vec(),
         Element::Bf16 => half::bf16::from_f64(value).to_le_bytes().to_vec(),
         Element::F32 => (value as f32).to_le_bytes().to_vec(),
-        Element::F64 => value.to_le_bytes().to_vec(),
+        _ => value.to_le_bytes().to_vec(),
     };
     VALUES.into_iter().flat_map(encode).collect()
 }

@@ -163,6 +163,15 @@ def test_bad_columnar_files_are_named(manager, tmp_path, pa):
             manager.open([tmp_path / name for name in names])
 
 
+def test_a_folder_that_datasets_saved(manager, tmp_path, pa):
+    write(pa, tmp_path / "data-00000-of-00001.arrow", x=[1, 2])
+    write(pa, tmp_path / "cache-0af3.arrow", x=[2])
+    assert_holds(manager.open(tmp_path), np.array([1, 2]))
+    write(pa, tmp_path / "data.parquet", x=[1, 2])
+    with pytest.raises(um.InvalidInputError, match=r"both \.arrow and \.parquet"):
+        manager.open(tmp_path)
+
+
 def test_a_missing_pyarrow_is_named():
     program = "import sys, um; sys.modules['pyarrow'] = None; um.Manager('64MiB').open('a.parquet')"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

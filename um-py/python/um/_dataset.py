@@ -88,6 +88,13 @@ def _shards(paths: list[Path], formats: list[str] | None) -> list[str]:
     return found if all(columnar) == bool(formats) else []
 
 
+def _without_caches(paths: list[str]) -> list[str]:
+    """`datasets` leaves changed copies of a table beside its shards."""
+    names = [pathlib.Path(path) for path in paths]
+    saved = any(name.match("data-*.arrow") for name in names)
+    return [str(name) for name in names if not (saved and name.match("cache-*.arrow"))]
+
+
 def find(where: Path | Sequence[Path], tensor: str | None) -> tuple[Source, Layout]:
     """Reads the headers of a dataset, and converts what cannot be paged as it is."""
     paths = [where] if isinstance(where, str | PathLike) else list(where)
@@ -95,7 +102,10 @@ def find(where: Path | Sequence[Path], tensor: str | None) -> tuple[Source, Layo
         # Vectors often lie beside their metadata, and only a name can mean one of its columns.
         native = _shards(paths, None)
         if not native or (tensor and not native[0].lower().endswith((".npz", ".safetensors"))):
-            return _open_column(columnar, tensor)
+            return _open_column(_without_caches(columnar), tensor)
+    elif not _shards(paths, None) and any(_shards(paths, [one]) for one in _COLUMNAR):
+        # There are several formats of columns, and this says which.
+        _core.find_shards(paths, _COLUMNAR)
     table = _core.Dataset(paths, tensor)
     dtype, shape, prefix = table.layout()
     return Source.of(table.pieces(), table), Layout.of(shape, dtype or "bfloat16", prefix)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 
 from . import _core, _numbers
-from ._manager import Path
+from ._dataset import Path
 from ._numbers import Size, optional_count, optional_size
 
 
