@@ -13,7 +13,9 @@ fn cycle(pages: u64, passes: u64) -> Trace {
 
 fn scattered(pages: u64, requests: u64) -> Trace {
     let mix = |n: u64| {
-        (n.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40
+        // Multiplying alone would leave regular gaps, which `auto` learns.
+        let bits = n.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (bits ^ bits >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40
     };
     Trace::from_pages((0..requests).map(|n| mix(n) % pages))
 }

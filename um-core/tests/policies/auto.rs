@@ -32,7 +32,7 @@ fn stays_near_the_best_policy_on_other_work() {
         ("phases", phases(80, 8, rng), 80),
     ] {
         let trace = dense(&trace);
-        let others = ["lru", "sieve", "lfu", "arc", "lirs", "s3fifo"];
+        let others = ["lru", "sieve", "lfu", "arc", "lirs", "s3fifo", "2q", "wtinylfu"];
         let best = others.map(|other| misses(other, &trace, capacity)).into_iter().min().unwrap();
         let ratio = misses("auto", &trace, capacity) as f64 / best as f64;
         assert!(ratio <= 1.05, "{name}: {ratio}");
@@ -58,4 +58,28 @@ fn follows_a_change_of_work_among_many_pages() {
     let [auto, lru] = ["auto", "lru"]
         .map(|name| misses(name, &dense(&[&scan[..], &skewed].concat()), 200) - scan.len());
     assert!(auto * 100 <= lru * 95, "{auto} misses against {lru}");
+}
+
+/// Experts that keep different parts of the loop take turns to be ahead. Following each in turn
+/// would lose on every lap.
+#[test]
+fn its_loss_does_not_grow_on_a_loop_with_a_hot_set() {
+    let rng = &mut Rng(4);
+    let mut step = |at: u32| [at % 300, 1000 + rng.below(80)];
+    let trace = dense(&Vec::from_iter((0..30_000).flat_map(&mut step)));
+    for capacity in [130, 230] {
+        let in_second_half = |name| {
+            misses(name, &trace, capacity) - misses(name, &trace[..trace.len() / 2], capacity)
+        };
+        let best = ["lirs", "wtinylfu"].map(in_second_half).into_iter().min().unwrap();
+        let auto = in_second_half("auto");
+        assert!(auto * 100 <= best * 102, "at {capacity}: {auto} misses against {best}");
+    }
+}
+
+#[test]
+fn a_device_that_is_modelled_on_a_sample_follows_the_best_expert() {
+    let trace = dense(&zipf(60_000, 0.7, 150_000, &mut Rng(8)));
+    let [auto, lirs, lru] = ["auto", "lirs", "lru"].map(|name| misses(name, &trace, 16_500));
+    assert!(auto < lru && auto * 100 <= lirs * 102, "{auto} misses against {lirs} and {lru}");
 }

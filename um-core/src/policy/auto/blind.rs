@@ -7,8 +7,8 @@
 
 use bitvec::vec::BitVec;
 
-use super::Lru;
 use super::history::History;
+use crate::policy::lru::Lru;
 use crate::policy::{Page, Policy, Setting};
 
 /// How many pages must return, with no hit between them, before hits are taken to be hidden.

@@ -35,6 +35,11 @@ impl Forecast {
         Self { history: History::sampled(thinning), plans, count, capacity: 1, unwanted: 0 }
     }
 
+    /// A forecast for a device that may hold pages already.
+    pub fn without_plans() -> Self {
+        Self { plans: Vec::new(), ..Self::default() }
+    }
+
     pub fn configure(&mut self, setting: Setting) {
         self.capacity = setting.capacity;
         self.history.configure(setting);

@@ -16,6 +16,8 @@ const LONGEST_GAP: u32 = 1 << 29;
 const BURST: u32 = u32::MAX;
 const SHORTEST_LOG: usize = 1 << 8;
 const ALWAYS: u32 = 1 << 16;
+/// How many right predictions it takes to win back the trust that a wrong one costs.
+const COST_OF_ERROR: f32 = 10.0;
 
 #[derive(Clone, Copy, Default)]
 struct Record {
@@ -33,12 +35,13 @@ impl Record {
 
 /// How predictable the requests are at present.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Rhythm {
+pub(super) enum Predictability {
     #[default]
     Irregular,
     /// Predictions are coming true.
     Regular,
-    /// Regular, and the last request completed the first whole repetition of a period.
+    /// Regular, and the last request completed the first whole repetition of a period that is
+    /// no shorter than the capacity.
     Settled,
 }
 
@@ -61,6 +64,12 @@ pub(super) struct History {
     /// The recent share of reuses that came when predicted or in the known order, of [`ALWAYS`].
     regularity: u32,
     regular: bool,
+    /// Rises by 1 over a capacity of right predictions. It falls to -1, so that a short regular
+    /// stretch in irregular work earns none.
+    trust: f32,
+    /// Predictions that have come true.
+    rights: u32,
+    capacity: usize,
     /// How many requests in a row the order has foreseen.
     streak: usize,
     brief: u32,
@@ -81,6 +90,9 @@ impl History {
             gaps: Vec::new(),
             regularity: ALWAYS,
             regular: true,
+            trust: 1.0,
+            rights: 0,
+            capacity: 1,
             streak: 0,
             brief: 0,
             bursts_go_on: true,
@@ -88,6 +100,7 @@ impl History {
     }
 
     pub fn configure(&mut self, setting: Setting) {
+        self.capacity = setting.capacity;
         self.brief = (setting.capacity / 4).clamp(3, 40) as u32;
         self.bursts_go_on = setting.depth == 0;
     }
@@ -125,15 +138,29 @@ impl History {
         self.records[page.index()].next == BURST && self.age(page) < self.brief
     }
 
-    pub fn rhythm(&self) -> Rhythm {
+    pub fn predictability(&self) -> Predictability {
         match self.regular {
-            false => Rhythm::Irregular,
-            true if self.order.period() == Some(self.streak) => Rhythm::Settled,
-            true => Rhythm::Regular,
+            false => Predictability::Irregular,
+            true if self.order.period() == Some(self.streak) && self.streak >= self.capacity => {
+                Predictability::Settled
+            }
+            true => Predictability::Regular,
         }
     }
 
+    /// From 0 to 1.
+    pub fn trust(&self) -> f32 {
+        self.trust.max(0.0)
+    }
+
+    pub fn rights(&self) -> u32 {
+        self.rights
+    }
+
     fn judge(&mut self, right: bool) {
+        let change = if right { 1.0 } else { -COST_OF_ERROR };
+        self.trust = (self.trust + change / self.capacity as f32).clamp(-1.0, 1.0);
+        self.rights = self.rights.saturating_add(right.into());
         self.regularity = self.regularity - self.regularity / 64 + u32::from(right) * ALWAYS / 64;
         self.regular = self.regularity > if self.regular { ALWAYS / 2 } else { ALWAYS / 4 * 3 };
     }

@@ -1,160 +1,181 @@
-//! The default policy: several experts watch every request, and the one that has lately done best
-//! on a small model of the device names the victims.
+//! The default policy: several experts each run a model of the device, and the real device follows
+//! those that have missed least.
 //!
-//! Each expert is told of every insertion and removal, so a change of leader moves nothing by
-//! itself. An expert that was dropped to save time or memory is rebuilt from LRU's list.
+//! While the models are whole they vote: the victim is the page whose holders have the least weight.
+//! A larger device is modelled on a sample, which only picks a leader; that expert then runs on the
+//! real device and names the victims. So does the forecast whenever it leads at a depth above 0,
+//! where the order of the misses matters.
 
 mod blind;
+mod expert;
 mod forecast;
 mod heap;
 mod history;
+mod holdings;
+mod models;
+mod odds;
 mod pacer;
 mod plan;
 mod race;
 mod reserves;
-mod shadows;
+mod scouts;
+mod spread;
 
 use self::blind::Blind;
+use self::expert::Expert;
 use self::forecast::Forecast;
-use self::history::Rhythm;
+use self::history::Predictability;
+use self::holdings::Real;
+use self::models::Models;
 use self::race::Race;
 use self::reserves::Reserves;
-use self::shadows::Shadows;
-use super::lirs::Lirs;
 use super::lru::Lru;
-use super::sieve::Sieve;
 use super::{Page, Policy, Setting};
 
 /// 2^32 over the golden ratio: its multiples fall evenly on the circle, however many are taken.
 const GOLDEN: u32 = 0x9E37_79B9;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Expert {
-    /// The forecast with its misses spread. It runs only at a depth above 0.
-    Spread,
-    Forecast,
-    Lirs,
-    #[default]
-    Lru,
-    Sieve,
-}
-
-impl Expert {
-    const ALL: [Self; 5] = [Self::Spread, Self::Forecast, Self::Lirs, Self::Lru, Self::Sieve];
-
-    fn forecasts(self) -> bool {
-        matches!(self, Self::Spread | Self::Forecast)
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Auto {
-    lru: Lru,
-    forecast: Forecast,
-    reserves: Reserves,
-    shadows: Shadows,
+    models: Models,
     race: Race,
+    lru: Lru,
+    /// The forecast on the real device, unless the vote decides everything.
+    forecast: Option<Forecast>,
+    reserves: Reserves,
     blind: Blind,
+    /// The page of the last miss, until it is inserted.
+    missing: Option<Page>,
 }
 
 impl Auto {
-    /// Tells every expert but the forecast.
+    /// Tells every expert on the real device but the forecast.
     #[inline]
     fn tell(&mut self, news: impl Fn(&mut dyn Policy)) {
         news(&mut self.lru);
         self.reserves.tell(news);
     }
 
-    /// Runs the models, and keeps those experts ready that lead or may come to.
-    fn request(&mut self, page: Page) {
-        let irregular = self.shadows.rhythm() == Rhythm::Irregular;
-        let modelled = !irregular || self.race.leader().forecasts();
-        if let Some(missed) = self.shadows.request(page, modelled) {
-            self.race.score(missed, self.shadows.rhythm());
+    /// Tells the real device's forecast of a request for a page that is now resident.
+    #[inline]
+    fn used(&mut self, page: Page) {
+        if let Some(forecast) = &mut self.forecast {
+            self.blind.request(forecast.history(), page);
+            forecast.request(page);
         }
-        self.reserves.request(page);
+    }
 
-        // Among very many pages there is room for the plans or the reserves, and the leader chooses.
-        let (leader, roomy) = (self.race.leader(), !self.reserves.is_crowded());
-        if leader.forecasts() {
-            self.reserves.drop_if_crowded();
-            self.forecast.want_plans(&self.lru);
-        } else if leader != Expert::Lru {
-            if !roomy {
-                self.forecast.drop_plans();
-            }
-            self.reserves.want(&self.lru);
+    /// Runs the models, and keeps those experts ready that lead or may come to.
+    #[inline]
+    fn request(&mut self, page: Page) {
+        let regular = self.models.history().predictability() != Predictability::Irregular;
+        let forecasts = self.race.leader() == Expert::Forecast;
+        if let Some(missed) = self.models.request(page, regular || forecasts) {
+            self.race.score(missed, &self.models);
         }
-        if irregular && (roomy || !self.forecast.has_plans()) {
-            self.reserves.want(&self.lru);
-        } else if !irregular && (roomy || self.reserves.are_dropped()) {
-            self.forecast.want_plans(&self.lru);
+        let Some(forecast) = &mut self.forecast else { return };
+        self.reserves.see(page);
+
+        // Among very many pages there is room for the plans or for two reserves.
+        let (leader, crowded) = (self.race.leader(), self.reserves.is_crowded());
+        if leader == Expert::Forecast || regular && !crowded {
+            forecast.want_plans(&self.lru);
+        } else if crowded {
+            forecast.drop_plans();
+        }
+        if crowded {
+            let irregular = leader != Expert::Forecast;
+            self.reserves.keep_only(|kept| kept == leader || irregular && kept == Expert::Odds);
         }
     }
 }
 
 impl Policy for Auto {
     fn configure(&mut self, setting: Setting) {
+        self.race.configure(self.models.configure(setting, &self.lru));
         self.blind.configure(setting);
-        self.forecast.configure(setting);
         self.reserves.configure(setting);
-        self.race.configure(self.shadows.configure(setting));
+        if self.models.are_whole() {
+            self.reserves.keep_only(|_| false);
+        } else if !self.reserves.is_crowded() {
+            Expert::VOTERS.into_iter().for_each(|expert| _ = self.reserves.want(expert, &self.lru));
+        }
+        if self.models.are_whole() && setting.depth == 0 {
+            self.forecast = None;
+        } else {
+            self.forecast.get_or_insert_with(Forecast::without_plans).configure(setting);
+        }
     }
 
     fn hit(&mut self, page: Page) {
         self.tell(|expert| expert.hit(page));
-        self.blind.request(self.forecast.history(), page);
-        self.forecast.request(page);
+        self.used(page);
         self.request(page);
     }
 
     fn miss(&mut self, page: Page) {
+        self.missing = Some(page);
         self.request(page);
     }
 
     fn insert(&mut self, page: Page) {
+        // A page that was kept by advice comes with no miss, and the models must hear of it.
+        if self.missing.take() != Some(page) {
+            self.request(page);
+        }
+        self.models.set_real(page, Real::Resident);
         self.tell(|expert| expert.insert(page));
         self.blind.loaded(page);
-        self.blind.request(self.forecast.history(), page);
-        self.forecast.request(page);
+        self.used(page);
     }
 
     fn prefetched(&mut self, page: Page) {
+        self.models.set_real(page, Real::Early);
         self.tell(|expert| expert.prefetched(page));
         self.blind.loaded(page);
-        self.forecast.prefetched(page);
+        self.forecast.iter_mut().for_each(|forecast| forecast.prefetched(page));
     }
 
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         if self.blind.is_active() {
             return self.blind.victim(&mut self.lru, evictable);
         }
-        match self.race.leader() {
-            leader @ (Expert::Spread | Expert::Forecast) => {
-                self.forecast.want_plans(&self.lru);
-                self.forecast.victim(0, leader == Expert::Spread, evictable)
+        self.race.start(&self.models);
+        match (self.race.leader(), &mut self.forecast) {
+            (Expert::Forecast, Some(forecast)) => {
+                forecast.want_plans(&self.lru);
+                forecast.victim(0, self.race.spreads(), evictable)
             }
-            Expert::Lirs => self.reserves.want(&self.lru).lirs.victim(evictable),
-            Expert::Sieve => self.reserves.want(&self.lru).sieve.victim(evictable),
-            Expert::Lru => self.lru.victim(evictable),
+            _ if self.models.are_whole() => {
+                self.models.victim(|voters| self.race.support(voters), evictable)
+            }
+            (leader, _) => match self.reserves.want(leader, &self.lru) {
+                Some(expert) => expert.victim(evictable),
+                None => self.lru.victim(evictable),
+            },
         }
     }
 
     fn warm(&self, pages: &[Page]) {
         self.lru.warm(pages);
-        self.reserves.warm(pages);
-        self.forecast.history().warm(pages);
+        self.reserves.each().for_each(|expert| expert.warm(pages));
+        self.forecast.iter().for_each(|forecast| forecast.history().warm(pages));
+    }
+
+    fn warm_further(&self, pages: &[Page]) {
+        self.reserves.each().for_each(|expert| expert.warm_further(pages));
     }
 
     fn remove(&mut self, page: Page) {
+        self.models.set_real(page, Real::Absent);
         self.tell(|expert| expert.remove(page));
-        self.forecast.remove(0, page);
+        self.forecast.iter_mut().for_each(|forecast| forecast.remove(0, page));
     }
 
     fn forget(&mut self, page: Page) {
         self.tell(|expert| expert.forget(page));
-        self.forecast.forget(page);
-        self.shadows.forget(page);
+        self.forecast.iter_mut().for_each(|forecast| forecast.forget(page));
+        self.models.forget(page);
     }
 }
 
@@ -165,18 +186,19 @@ mod tests {
     #[test]
     #[cfg_attr(miri, ignore = "too slow")]
     fn among_very_many_pages_plans_and_reserves_take_turns() {
+        const CAPACITY: usize = 1100;
         let (mut auto, mut resident) = (Auto::default(), std::collections::BTreeSet::new());
-        auto.configure(Setting::new(50));
+        auto.configure(Setting { depth: 1, ..Setting::new(CAPACITY) });
         let (mut state, mut kept) = (1_u32, Vec::new());
-        for turn in 0..24_000 {
+        for turn in 0..90_000 {
             state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-            let skewed = (state >> 24) * (state >> 16 & 255) / 256;
-            let page = Page(100_000 + if turn / 8000 == 1 { skewed } else { turn % 70 });
+            let skewed = (state >> 20) * (state >> 8 & 4095) / 4096;
+            let page = Page(100_000 + if turn / 30_000 == 1 { skewed } else { turn % 1500 });
             if resident.contains(&page) {
                 auto.hit(page);
             } else {
                 auto.miss(page);
-                if resident.len() == 50 {
+                if resident.len() == CAPACITY {
                     let victim = auto.victim(&|_| true).unwrap();
                     assert!(resident.remove(&victim));
                     auto.remove(victim);
@@ -184,11 +206,11 @@ mod tests {
                 auto.insert(page);
                 resident.insert(page);
             }
-            kept.push((auto.forecast.has_plans(), !auto.reserves.are_dropped()));
+            kept.push((auto.forecast.as_ref().unwrap().has_plans(), auto.reserves.each().count()));
         }
-        assert!(!kept.contains(&(true, true)));
+        assert!(kept.iter().all(|&(plans, reserves)| reserves <= if plans { 0 } else { 2 }));
         assert_eq!(
-            [7999, 15_999, 23_999].map(|at| kept[at]),
+            [29_999, 59_999, 89_999].map(|at| (kept[at].0, kept[at].1 > 0)),
             [(true, false), (false, true), (true, false)]
         );
     }

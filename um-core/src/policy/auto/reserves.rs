@@ -1,30 +1,27 @@
-//! The experts for irregular work, LIRS and SIEVE, on the real device.
+//! The experts for irregular work on a real device that is too large to be modelled whole.
 //!
 //! They lead better for having watched from the start, so they normally do. Among very many pages
 //! their memory counts for more: there they are dropped while unwanted, and rebuilt on demand.
 
-use super::{Lirs, Lru, Sieve};
+use super::expert::Expert;
+use super::odds::Odds;
+use crate::policy::lirs::Lirs;
+use crate::policy::lru::Lru;
+use crate::policy::s3fifo::S3Fifo;
+use crate::policy::wtinylfu::WTinyLfu;
 use crate::policy::{Page, Policy, Setting};
 
 const MANY_PAGES: usize = 1 << 16;
 
-#[derive(Default)]
-pub(super) struct Pair {
-    pub lirs: Lirs,
-    pub sieve: Sieve,
-}
-
 pub(super) struct Reserves {
-    pair: Option<Pair>,
+    experts: Vec<(Expert, Box<dyn Policy>)>,
     setting: Setting,
-    /// Requests that must pass unwanted before a drop, to pay for the last rebuilding.
-    grace: usize,
     pages: usize,
 }
 
 impl Default for Reserves {
     fn default() -> Self {
-        Self { pair: Some(Pair::default()), setting: Setting::new(1), grace: 0, pages: 0 }
+        Self { experts: Vec::new(), setting: Setting::new(1), pages: 0 }
     }
 }
 
@@ -36,53 +33,43 @@ impl Reserves {
 
     #[inline]
     pub fn tell(&mut self, news: impl Fn(&mut dyn Policy)) {
-        if let Some(Pair { lirs, sieve }) = &mut self.pair {
-            news(lirs);
-            news(sieve);
+        self.experts.iter_mut().for_each(|(_, policy)| news(&mut **policy));
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = &dyn Policy> {
+        self.experts.iter().map(|(_, policy)| &**policy)
+    }
+
+    /// The expert, built if need be for the pages that `resident` holds. LRU and the forecast are
+    /// not kept here.
+    pub fn want(&mut self, expert: Expert, resident: &Lru) -> Option<&mut dyn Policy> {
+        let at = self.experts.iter().position(|(kept, _)| *kept == expert);
+        if at.is_none() {
+            let mut policy: Box<dyn Policy> = match expert {
+                Expert::Lirs => Box::<Lirs>::default(),
+                Expert::Odds => Box::<Odds>::default(),
+                Expert::TinyLfu => Box::<WTinyLfu>::default(),
+                Expert::S3Fifo => Box::<S3Fifo>::default(),
+                Expert::Lru | Expert::Forecast | Expert::Spread => return None,
+            };
+            policy.configure(self.setting);
+            resident.oldest_first().for_each(|page| policy.insert(page));
+            self.experts.push((expert, policy));
         }
+        let at = at.unwrap_or(self.experts.len() - 1);
+        Some(&mut *self.experts[at].1)
     }
 
-    pub fn warm(&self, pages: &[Page]) {
-        if let Some(Pair { lirs, sieve }) = &self.pair {
-            lirs.warm(pages);
-            sieve.warm(pages);
-        }
+    #[inline]
+    pub fn keep_only(&mut self, keep: impl Fn(Expert) -> bool) {
+        self.experts.retain(|(expert, _)| keep(*expert));
     }
 
-    pub fn are_dropped(&self) -> bool {
-        self.pair.is_none()
-    }
-
-    /// The experts, rebuilt if need be for the pages that `resident` holds.
-    pub fn want(&mut self, resident: &Lru) -> &mut Pair {
-        self.grace = self.pages;
-        self.pair.get_or_insert_with(|| {
-            let mut pair = Pair::default();
-            pair.lirs.configure(self.setting);
-            for page in resident.oldest_first() {
-                pair.lirs.insert(page);
-                pair.sieve.insert(page);
-            }
-            pair
-        })
-    }
-
-    /// Counts a request.
-    pub fn request(&mut self, page: Page) {
+    pub fn see(&mut self, page: Page) {
         self.pages = self.pages.max(page.index());
-        self.grace = self.grace.saturating_sub(1);
-        if self.grace == 0 {
-            self.drop_if_crowded();
-        }
     }
 
     pub fn is_crowded(&self) -> bool {
         self.pages > MANY_PAGES
-    }
-
-    pub fn drop_if_crowded(&mut self) {
-        if self.is_crowded() {
-            self.pair = None;
-        }
     }
 }
