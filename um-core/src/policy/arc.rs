@@ -27,6 +27,7 @@ impl Policy for Arc {
         self.target = self.target.min(setting.capacity as f64);
     }
 
+    #[inline]
     fn hit(&mut self, page: Page) {
         match self.queues.of(page) {
             EARLY => self.queues.put(page, ONCE),
@@ -34,6 +35,7 @@ impl Policy for Arc {
         }
     }
 
+    #[inline]
     fn miss(&mut self, page: Page) {
         self.incoming = self.queues.of(page);
         let [once, again] = [ONCE_GHOST, AGAIN_GHOST].map(|queue| self.queues.len(queue) as f64);
@@ -44,6 +46,7 @@ impl Policy for Arc {
         }
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
         self.incoming = NONE;
         let queues = &mut self.queues;
@@ -63,6 +66,7 @@ impl Policy for Arc {
         }
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         let once = self.queues.len(ONCE) as f64;
         let over = once > self.target || (once == self.target && self.incoming == AGAIN_GHOST);
@@ -70,14 +74,17 @@ impl Policy for Arc {
         order.into_iter().find_map(|queue| self.queues.oldest_where(queue, evictable))
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.queues.warm(pages);
     }
 
+    #[inline]
     fn warm_further(&self, pages: &[Page]) {
         self.queues.warm_places(pages);
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
         let ghost = match self.queues.of(page) {
             ONCE => ONCE_GHOST,

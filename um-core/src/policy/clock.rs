@@ -13,10 +13,12 @@ pub(super) struct Clock {
 }
 
 impl Policy for Clock {
+    #[inline]
     fn hit(&mut self, page: Page) {
         self.marks.hit(page);
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
         self.marks.insert(page);
         self.queues.put(page, RING);
@@ -27,6 +29,7 @@ impl Policy for Clock {
         self.marks.prefetched(page);
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         // The first round clears every bit, so the second finds any evictable page.
         for _ in 0..2 * self.queues.len(RING) {
@@ -40,11 +43,13 @@ impl Policy for Clock {
         None
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.queues.warm(pages);
         self.marks.warm(pages);
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
         self.queues.put(page, NONE);
     }

@@ -131,6 +131,7 @@ impl Policy for Lirs {
         self.demote_excess();
     }
 
+    #[inline]
     fn hit(&mut self, page: Page) {
         self.insert(page);
     }
@@ -158,14 +159,17 @@ impl Policy for Lirs {
         }
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         self.hir.oldest_where(&self.nodes, evictable).or_else(|| self.lir_victim(evictable))
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.nodes.warm(pages);
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
         let stamp = self.nodes[page];
         if stamp.kind() == Kind::Hir {

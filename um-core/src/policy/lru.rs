@@ -36,6 +36,7 @@ impl Policy for Lru {
         self.queue.oldest_where(&self.nodes, evictable)
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.nodes.warm(pages);
     }

@@ -7,6 +7,8 @@ mod arc;
 mod auto;
 mod cflru;
 mod clock;
+#[doc(hidden)]
+pub mod demand;
 mod fifo;
 mod lfu;
 mod lirs;
@@ -22,6 +24,7 @@ mod sieve;
 mod two_q;
 mod wtinylfu;
 
+use self::demand::{Frames, Tally};
 use self::parameters::Parameters;
 use crate::{Error, Result};
 
@@ -143,6 +146,12 @@ pub trait Policy: Send {
     /// The same a little later, for whatever that state points to.
     #[doc(hidden)]
     fn warm_further(&self, _pages: &[Page]) {}
+
+    /// Replay's loop, which as a method is compiled for each policy. Not part of the stable interface.
+    #[doc(hidden)]
+    fn serve_demand(&mut self, frames: &mut Frames, block: &[u32], ids: &[u64]) -> Result<Tally> {
+        frames.serve(self, block, ids)
+    }
 }
 
 type Make = fn(&mut Parameters<'_>) -> Result<Box<dyn Policy>>;

@@ -92,10 +92,12 @@ impl Policy for S3Fifo {
         self.ghost_size = self.ghost.map_or(self.main_size, |ghost| ghost.of(setting.capacity));
     }
 
+    #[inline]
     fn hit(&mut self, page: Page) {
         self.marks.hit(page);
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
         let overflows = !self.has_evicted && self.queues.len(SMALL) >= self.small_size;
         let queue = if self.queues.of(page) == GHOST || overflows { MAIN } else { SMALL };
@@ -109,6 +111,7 @@ impl Policy for S3Fifo {
         self.marks.prefetched(page);
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         self.has_evicted = true;
         if self.queues.len(MAIN) > self.main_size
@@ -119,11 +122,13 @@ impl Policy for S3Fifo {
         self.small_victim(evictable).or_else(|| self.main_victim(evictable))
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.queues.warm(pages);
         self.marks.warm(pages);
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
         let queue = if self.queues.of(page) == SMALL { GHOST } else { NONE };
         self.queues.put(page, queue);

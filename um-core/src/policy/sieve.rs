@@ -15,10 +15,12 @@ pub(super) struct Sieve {
 }
 
 impl Policy for Sieve {
+    #[inline]
     fn hit(&mut self, page: Page) {
         self.marks.hit(page);
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
         self.queue.push(&mut self.nodes, page);
         self.marks.insert(page);
@@ -29,6 +31,7 @@ impl Policy for Sieve {
         self.marks.prefetched(page);
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         for _ in 0..2 * self.queue.len() {
             let page = self.hand.or(self.queue.oldest())?;
@@ -40,11 +43,13 @@ impl Policy for Sieve {
         None
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.nodes.warm(pages);
         self.marks.warm(pages);
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
         if self.hand == Some(page) {
             self.hand = self.nodes.newer(page);

@@ -36,31 +36,37 @@ impl Policy for TwoQ {
         self.ghost_size = self.ghost.of(setting.capacity);
     }
 
+    #[inline]
     fn hit(&mut self, page: Page) {
         if self.queues.of(page) == MAIN {
             self.queues.put(page, MAIN);
         }
     }
 
+    #[inline]
     fn insert(&mut self, page: Page) {
         let queue = if self.queues.of(page) == GHOST { MAIN } else { NEW };
         self.queues.put(page, queue);
         self.queues.trim(GHOST, self.ghost_size);
     }
 
+    #[inline]
     fn victim(&mut self, evictable: &dyn Fn(Page) -> bool) -> Option<Page> {
         let order = if self.queues.len(NEW) > self.new_size { [NEW, MAIN] } else { [MAIN, NEW] };
         order.into_iter().find_map(|queue| self.queues.oldest_where(queue, evictable))
     }
 
+    #[inline]
     fn warm(&self, pages: &[Page]) {
         self.queues.warm(pages);
     }
 
+    #[inline]
     fn warm_further(&self, pages: &[Page]) {
         self.queues.warm_places(pages);
     }
 
+    #[inline]
     fn remove(&mut self, page: Page) {
         let queue = if self.queues.of(page) == NEW { GHOST } else { NONE };
         self.queues.put(page, queue);

@@ -2,9 +2,10 @@
 //!
 //! It makes the calls that the engine would make, and a test holds its counts equal to the engine's.
 
+use um_core::Result;
 use um_core::engine::Origins;
-use um_core::policy::{Origin, Page, Policy, Setting};
-use um_core::{Error, ErrorKind, Result};
+use um_core::policy::demand::{Frames, Tally};
+use um_core::policy::{Policy, Setting};
 
 use super::run::Run;
 use crate::cost::Work;
@@ -12,32 +13,11 @@ use crate::outcome::Counts;
 use crate::report::PageMap;
 use crate::trace::{MAX_PAGES, Request, Word};
 
-/// The policy hears of this many requests at a time, some groups before their turn.
-const GROUP: usize = 12;
-
-/// A bit for each page, so that a million pages stay in the processor's cache.
-#[derive(Default)]
-struct Bits(Vec<u64>);
-
-impl Bits {
-    fn has(&self, page: Page) -> bool {
-        self.0.get(page.index() / 64).is_some_and(|word| word >> (page.index() % 64) & 1 != 0)
-    }
-
-    fn flip(&mut self, page: Page) {
-        self.0[page.index() / 64] ^= 1 << (page.index() % 64);
-    }
-}
-
 pub(super) struct Demand {
     policy: Box<dyn Policy>,
-    free: u64,
-    /// Where pages lay, if their ids have been replaced.
-    origins: Option<Origins>,
-    /// How many pages have been requested. They are numbered in that order.
-    known: usize,
-    resident: Bits,
-    dirty: Bits,
+    frames: Frames,
+    /// If the ids have been replaced: the way back, and the trace's own ids.
+    origins: Option<(Origins, Vec<u64>)>,
     counts: Counts,
     write_backs: u64,
     /// How many more requests are left out of the counts.
@@ -52,11 +32,8 @@ impl Demand {
         policy.configure(setting);
         Self {
             policy,
-            free: run.capacity,
-            origins,
-            known: 0,
-            resident: Bits::default(),
-            dirty: Bits::default(),
+            frames: Frames::new(run.capacity),
+            origins: origins.map(|origins| (origins, Vec::new())),
             counts: Counts::default(),
             write_backs: 0,
             warm_up: run.common.warm_up,
@@ -79,87 +56,30 @@ impl Demand {
         self.serve(block, ids, map)
     }
 
-    fn serve(&mut self, block: &[Word], ids: &[u64], mut map: Option<&mut PageMap>) -> Result<()> {
-        self.resident.0.resize(ids.len().div_ceil(64), 0);
-        self.dirty.0.resize(ids.len().div_ceil(64), 0);
-        self.counts.requests += block.len() as u64;
-        for (at, request) in block.iter().copied().map(Request).enumerate() {
-            if at % GROUP == 0
-                && let Some(coming) = block[at..].first_chunk::<{ 3 * GROUP }>()
-            {
-                let group = |nth: usize| -> [Page; GROUP] {
-                    std::array::from_fn(|at| Request(coming[nth * GROUP + at]).page())
-                };
-                self.policy.warm_further(&group(1));
-                self.policy.warm(&group(2));
-            }
-            let page = request.page();
-            if request.is_delete() {
-                self.delete(page);
-                continue;
-            }
-            let missed = !self.resident.has(page);
-            let mut victim = None;
-            if missed && page.index() == self.known {
-                self.known += 1;
-                let id = ids[page.index()];
-                let origin = self.origins.as_ref().map_or(Origin::new(0, id), |of| of(id));
-                self.policy.locate(page, origin);
-            }
-            if request.is_write() {
-                self.policy.will_write(page);
-            }
-            if missed {
-                self.counts.misses += 1;
-                self.policy.miss(page);
-                match self.free {
-                    0 => victim = Some(self.evict()?),
-                    _ => self.free -= 1,
-                }
-                self.resident.flip(page);
-                self.policy.insert(page);
-            } else {
-                self.policy.hit(page);
-            }
-            if request.is_write() && !self.dirty.has(page) {
-                self.dirty.flip(page);
-                self.policy.mark_dirty(page, true);
-            }
-            if let Some(map) = &mut map {
-                victim.into_iter().for_each(|victim| map.evict(ids[victim.index()]));
-                map.request(ids[page.index()], missed);
+    fn serve(&mut self, block: &[Word], ids: &[u64], map: Option<&mut PageMap>) -> Result<()> {
+        let Some(map) = map else { return self.count(block, ids).map(drop) };
+        for &word in block {
+            let tally = self.count(&[word], ids)?;
+            tally.victim.into_iter().for_each(|victim| map.evict(ids[victim.index()]));
+            if tally.requests > 0 {
+                map.request(ids[Request(word).page().index()], tally.misses > 0);
             }
         }
         Ok(())
     }
 
-    /// Frees the page's frame, with nothing copied back.
-    #[cold]
-    fn delete(&mut self, page: Page) {
-        self.counts.requests -= 1;
-        if self.resident.has(page) {
-            self.policy.remove(page);
-            self.resident.flip(page);
-            self.free += 1;
+    fn count(&mut self, block: &[Word], ids: &[u64]) -> Result<Tally> {
+        let mut ids = ids;
+        if let Some((origins, own_ids)) = &mut self.origins {
+            own_ids.extend(ids[own_ids.len()..].iter().map(|&id| origins(id).offset));
+            ids = own_ids;
         }
-        if self.dirty.has(page) {
-            self.dirty.flip(page);
-        }
-    }
-
-    #[inline]
-    fn evict(&mut self) -> Result<Page> {
-        let resident = |page| self.resident.has(page);
-        let answer = self.policy.victim(&resident);
-        let victim = answer.filter(|page| resident(*page)).ok_or_else(|| wrong_victim(answer))?;
-        self.policy.remove(victim);
-        self.resident.flip(victim);
-        if self.dirty.has(victim) {
-            self.dirty.flip(victim);
-            self.write_backs += 1;
-        }
-        self.counts.evictions += 1;
-        Ok(victim)
+        let tally = self.policy.serve_demand(&mut self.frames, block, ids)?;
+        self.counts.requests += tally.requests;
+        self.counts.misses += tally.misses;
+        self.counts.evictions += tally.evictions;
+        self.write_backs += tally.write_backs;
+        Ok(tally)
     }
 
     pub fn finish(self, run: &Run<'_>) -> Counts {
@@ -178,13 +98,4 @@ impl Demand {
         let overlap = link.remap_seconds.min(page_bytes as f64 / link.to_host);
         Counts { seconds: counts.seconds - self.write_backs as f64 * overlap, ..counts }
     }
-}
-
-#[cold]
-fn wrong_victim(answer: Option<Page>) -> Error {
-    let named = match answer {
-        Some(page) => format!("page {}, which is not resident", page.index()),
-        None => "no page, though the device is full".to_owned(),
-    };
-    Error::new(ErrorKind::Policy, format!("asked for a victim, it named {named}"))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use um_core::policy::Page;
+pub(crate) use um_core::policy::demand::Request;
 use um_core::{Error, Result};
 
 use super::lines::empty;
@@ -21,35 +21,6 @@ pub(super) enum Op {
     Write,
     Delete,
     Skip,
-}
-
-/// One use of one page, or its deletion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct Request(pub Word);
-
-impl Request {
-    const WRITE: Word = 1 << 31;
-    const JOINED: Word = 1 << 30;
-    const DELETE: Word = 1 << 29;
-
-    pub fn page(self) -> Page {
-        Page::new(self.0 & (Self::DELETE - 1))
-    }
-
-    pub fn is_write(self) -> bool {
-        self.0 & Self::WRITE != 0
-    }
-
-    /// Whether the GPU reported it in the same batch of faults as the request before.
-    pub fn is_joined(self) -> bool {
-        self.0 & Self::JOINED != 0
-    }
-
-    /// Whether the page's content ends here. That counts as no request.
-    pub fn is_delete(self) -> bool {
-        self.0 & Self::DELETE != 0
-    }
 }
 
 /// Takes a block of [`Request`] words, and the ids of all pages numbered so far.
