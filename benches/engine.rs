@@ -5,7 +5,7 @@ use std::hint::black_box;
 use criterion::{Criterion, Throughput};
 use um::{Backend, Builder, Device};
 use um_core::backend::RegionId;
-use um_core::engine::{Engine, Input, Ranges, RegionKind, Settings, Unlimited};
+use um_core::engine::{Engine, HeapInput, Input, Ranges, RegionKind, Settings, Unlimited};
 use um_core::{Access, policy, prefetch};
 
 const PAGE: u64 = 2 << 20;
@@ -37,6 +37,34 @@ fn decisions(criterion: &mut Criterion) {
     }
 }
 
+/// A launch of three blocks of 32 MiB whose output replaces an earlier one, in a heap that pages.
+fn launches(criterion: &mut Criterion) {
+    let settings = Settings { depth: 4, ..Settings::new(16 << 20, 16 << 30) };
+    let advisers = || Ok((policy::by_name("auto")?, prefetch::by_name("auto")?));
+    let (mut engine, region) = (Engine::new(settings, advisers).unwrap(), RegionId(0));
+    let reserve = Input::Reserve { region, bytes: 1 << 40, kind: RegionKind::SmallBuffers };
+    let begin = HeapInput::Begin { region, host_limit: u64::MAX, planned: true };
+    [reserve, Input::Heap(begin)].iter().for_each(|input| _ = engine.apply(input, &mut Unlimited));
+    engine.start_paging();
+    let mut apply = |input| {
+        engine.apply(&Input::Heap(input), &mut Unlimited).unwrap();
+        engine.steps().count()
+    };
+    let block = |number: u64| region.span(number << 25, 1 << 25);
+    (0..302).for_each(|number| _ = apply(HeapInput::Allocate(block(number))));
+    let mut weights = (2..302).cycle();
+    criterion.bench_function("free, allocate and launch", |bencher| {
+        bencher.iter(|| {
+            let weight = weights.next().unwrap();
+            let named = [weight, (weight + 1) % 2, weight % 2].map(|n| (block(n), Access::Write));
+            apply(HeapInput::Free(named[2].0));
+            apply(HeapInput::Allocate(named[2].0));
+            apply(HeapInput::Launch { key: weight % 7, uses: named.into() });
+            apply(HeapInput::End)
+        })
+    });
+}
+
 fn calls(criterion: &mut Criterion) {
     let manager = Builder::new().backend(Backend::Sim).budget(64 << 20).build().unwrap();
     let stream = manager.stream().unwrap();
@@ -55,6 +83,7 @@ fn calls(criterion: &mut Criterion) {
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     decisions(&mut criterion);
+    launches(&mut criterion);
     calls(&mut criterion);
     criterion.final_summary();
 }

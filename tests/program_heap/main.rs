@@ -122,6 +122,33 @@ fn host_pages_are_made_ahead_of_need_and_within_the_limit() {
 }
 
 #[test]
+fn ordinary_buffers_that_come_and_go_make_no_mapping_call_and_no_wait() {
+    let driver = driver("");
+    let manager = builder(Backend::Cuda, 64).build().unwrap();
+    let stream = manager.stream().unwrap();
+    let used = |bytes: u64| {
+        let mut buffer = manager.alloc::<u8>(bytes as usize).unwrap();
+        drop(buffer.lease_mut(..8 * PAGE as usize, &stream).unwrap());
+        buffer
+    };
+    for turn in 0..6 {
+        if turn == 4 {
+            driver.clear_calls();
+        }
+        // The third does not fit where the first was, and the last has an arena to itself.
+        let (first, second) = (used(8 * PAGE), used(8 * PAGE));
+        drop(first);
+        let third = used(12 * PAGE);
+        drop(second);
+        drop((used(8 * PAGE), third));
+        drop(used(65 << 30));
+    }
+    let costly =
+        |name: &&str| ["cuMemMap", "cuMemUnmap"].contains(name) || name.ends_with("Synchronize");
+    assert_eq!(driver.calls().iter().map(|call| call.name).find(costly), None);
+}
+
+#[test]
 fn a_launch_larger_than_the_budget_runs_with_the_rest_in_place() {
     let driver = driver("");
     let mut program = Program::new(builder(Backend::Cuda, 8).host_limit(14 * PAGE));

@@ -37,6 +37,8 @@ impl Engine {
             self.end_heap();
         }
         let ready_at = self.free(span, span)?;
+        let numbers = self.numbers(span);
+        self.pools.iter_mut().for_each(|pool| pool.spare.forget(numbers.clone()));
         self.regions.remove(&id);
         self.homes -= usize::from(!kind.is_arena());
         if matches!(kind, RegionKind::WritableFile { .. }) {
@@ -59,7 +61,7 @@ impl Engine {
             let unused = bytes.clip(vacant) == bytes && self.users.stored(bytes).next().is_none();
             if unused {
                 self.content.clear(bytes);
-                self.devices().for_each(|device| self.unmap(page, device));
+                self.devices().for_each(|device| self.unmap_dead(page, device));
                 self.release_host_page(page);
                 self.forget_on_host(page);
                 self.forget(page);
@@ -70,6 +72,15 @@ impl Engine {
             ready_at = ready_at.max(self.table[page].ready_at);
         }
         Ok(ready_at)
+    }
+
+    /// Unmaps a page whose data has ended. Its address gets the same frame again if it can.
+    fn unmap_dead(&mut self, page: Page, device: Device) {
+        let slot = self.slot(page, device);
+        if slot.state.is_resident() {
+            self.pools[device.0].spare.remember(self.table[page].number, slot.frame);
+        }
+        self.unmap(page, device);
     }
 
     /// Tells a driver that pages by itself which pages on its devices it need not keep.
@@ -106,7 +117,7 @@ impl Engine {
             if bytes.clip(span) == bytes {
                 for device in self.devices() {
                     if self.standing(page, device) != State::Fixed {
-                        self.unmap(page, device);
+                        self.unmap_dead(page, device);
                     }
                 }
                 if self.devices().all(|device| self.slot(page, device).state != State::InPlace) {

@@ -29,6 +29,7 @@ mod place;
 mod placement;
 mod pool;
 mod ring;
+mod spares;
 mod table;
 
 use std::ops::Range;

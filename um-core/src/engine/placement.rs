@@ -131,7 +131,10 @@ impl Engine {
         supply: &mut dyn Supply,
     ) -> Result<Option<u32>> {
         let pool = &self.pools[device.0];
-        if pool.spare.is_empty() && pool.frames() < pool.capacity {
+        let number = self.table[page].number;
+        if (pool.spare.is_empty() || pool.spare.is_displaced(number))
+            && pool.frames() < pool.capacity
+        {
             match self.new_frame(device, false, supply) {
                 Ok(id) => {
                     self.pools[device.0].spare.push(id);
@@ -167,7 +170,7 @@ impl Engine {
                 self.pools[device.0].edit(victim, |slot| slot.streamed = streamed);
             }
         }
-        Ok(self.pools[device.0].spare.pop())
+        Ok(self.pools[device.0].spare.take(number))
     }
 
     fn new_frame(&mut self, device: Device, staged: bool, supply: &mut dyn Supply) -> Result<u32> {

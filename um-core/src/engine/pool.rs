@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::heat::{Cooling, Heat};
 use super::ring::Ring;
+use super::spares::Spares;
 use super::table::grown;
 use crate::policy::{self, Page, Policy, Setting};
 use crate::prefetch::Prefetcher;
@@ -73,7 +74,7 @@ pub(super) struct Pool {
     /// Frames that the budget allows.
     pub capacity: usize,
     /// Frames that exist and have no page.
-    pub spare: Vec<u32>,
+    pub spare: Spares,
     pub resident: usize,
     /// Resident pages that cannot be evicted.
     pub held: usize,
@@ -108,7 +109,7 @@ impl Pool {
     ) -> Self {
         let mut pool = Self {
             capacity: setting.capacity,
-            spare: Vec::new(),
+            spare: Spares::default(),
             resident: 0,
             held: 0,
             dirty: 0,

@@ -119,18 +119,24 @@ impl Allocator {
         self.heap(arena).vacancy(span)
     }
 
-    /// Frees a buffer. Returns true if that leaves its arena empty and not worth keeping: nothing
-    /// more is then taken from it.
-    pub fn give_back(&mut self, arena: &Region, span: Span, vacant: Span) -> bool {
-        let usual = self.arena_bytes;
-        let heap = self.heap(arena);
-        heap.give_back(span, vacant);
-        let unwanted = vacant == arena.span && (heap.arenas > 1 || vacant.len() > usual);
-        if unwanted {
-            heap.remove(vacant);
-            heap.arenas -= 1;
-        }
-        unwanted
+    /// Frees a buffer. Its arena is kept even if that leaves it empty, since releasing it would wait.
+    pub fn give_back(&mut self, arena: &Region, span: Span, vacant: Span) {
+        self.heap(arena).give_back(span, vacant);
+    }
+
+    /// Takes out an empty arena that is an extra one, or larger than usual.
+    pub fn take_unwanted(&mut self) -> Option<Arc<Region>> {
+        let is_unwanted = |arena: &&Arc<Region>| {
+            let class = self.classes.get(&arena.span.region());
+            class.and_then(|class| self.heaps.get(&(arena.kind, *class))).is_some_and(|heap| {
+                heap.is_free(arena.span) && (heap.arenas > 1 || arena.span.len() > self.arena_bytes)
+            })
+        };
+        let arena = self.live.values().filter(is_unwanted).min_by_key(|arena| arena.span)?.clone();
+        let heap = self.heap(&arena);
+        heap.remove(arena.span);
+        heap.arenas -= 1;
+        Some(arena)
     }
 
     fn heap(&mut self, arena: &Region) -> &mut Heap {

@@ -28,6 +28,10 @@ impl Heap {
         Span { start, end: self.by_start.get(&span.end).copied().unwrap_or(span.end) }
     }
 
+    pub fn is_free(&self, span: Span) -> bool {
+        self.by_start.get(&span.start) == Some(&span.end)
+    }
+
     /// Frees `span`, whose vacancy is `vacant`.
     pub fn give_back(&mut self, span: Span, vacant: Span) {
         self.remove(Span { start: vacant.start, end: span.start });

@@ -64,6 +64,7 @@ impl Shared {
             if let Some(taken) = state.allocator.take(bytes, kind) {
                 break taken;
             }
+            self.release_unwanted(&mut state)?;
             let size = state.allocator.arena_size(bytes);
             let arena = self.reserve(&mut state, size, kind, Home::Pages)?;
             state.allocator.add_arena(&arena, bytes);
@@ -184,11 +185,20 @@ impl Shared {
         if state.exposed {
             state.concealed_at = state.concealed_at.max(ready_at);
         }
-        if state.allocator.give_back(region, span, vacant) {
-            self.apply(state, &Input::Unreserve(span.region()))?;
-            return self.release(state, region);
-        }
+        state.allocator.give_back(region, span, vacant);
         self.mover.wake();
+        // An empty arena of managed memory can still hold pages. Any other holds only addresses.
+        if self.abilities.coherent && vacant == region.span {
+            self.release_unwanted(state)?;
+        }
+        Ok(())
+    }
+
+    fn release_unwanted(&self, state: &mut Locked<'_>) -> Result<()> {
+        while let Some(arena) = state.allocator.take_unwanted() {
+            self.apply(state, &Input::Unreserve(arena.span.region()))?;
+            self.release(state, &arena)?;
+        }
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 //! Random inputs, refusals and policies drive the engine. Its steps run on a machine of vectors, and
 //! after every input each open lease, view and raw mapping must show the model's bytes.
 
+mod heap;
 mod machine;
 
 use std::collections::HashMap;
@@ -499,13 +500,28 @@ impl um_core::engine::Supply for Recorded<'_> {
 }
 
 /// `PROPTEST_CASES` makes it longer.
-#[test]
-fn every_holder_sees_the_models_bytes_within_the_budget_and_a_replay_agrees() {
+fn check_all<S: Strategy>(strategy: S, check: impl Fn(S::Value)) {
     let cases = std::env::var("PROPTEST_CASES").map_or(100, |cases| cases.parse().unwrap());
     let config = Config { cases, failure_persistence: None, ..Config::default() };
     let mut runner =
         TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-    let outcome = runner.run(&case(), |case| {
+    let outcome = runner.run(&strategy, |case| {
+        check(case);
+        Ok(())
+    });
+    if let Err(failure) = outcome {
+        panic!("{failure}");
+    }
+}
+
+#[test]
+fn a_programs_launches_see_its_bytes_within_both_limits_and_a_replay_agrees() {
+    check_all(heap::case(), |case| heap::play(&case));
+}
+
+#[test]
+fn every_holder_sees_the_models_bytes_within_the_budget_and_a_replay_agrees() {
+    check_all(case(), |case| {
         let mut world = World::new(&case);
         for (op, refusal) in case.ops.clone() {
             world.machine.refuse = refusal;
@@ -513,9 +529,5 @@ fn every_holder_sees_the_models_bytes_within_the_budget_and_a_replay_agrees() {
             world.check();
         }
         world.finish(&case);
-        Ok(())
     });
-    if let Err(failure) = outcome {
-        panic!("{failure}");
-    }
 }

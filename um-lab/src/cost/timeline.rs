@@ -7,7 +7,7 @@
 //! Its own computing takes no time here, because a recording does not show it.
 //!
 //! A whole program's launches take their recorded times. Its host is slower, and counts: it runs
-//! only so far ahead, and the driver keeps it from launching while the mover remaps.
+//! only so far ahead, runs all steps itself, and remaps a page when a launch needs it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -48,6 +48,8 @@ struct Mapping {
     used: f64,
     /// What is mapped, or was last.
     memory: Option<Backing>,
+    /// While a program's remap is put off: what is still mapped, and when that is idle.
+    stale: Option<(Option<Backing>, f64)>,
 }
 
 impl Mapping {
@@ -162,18 +164,14 @@ impl<'a> Timeline<'a> {
             (Input::Heap(HeapInput::End), _) => self.launch(),
             _ => {}
         }
-        let (asked, remaps) = (self.host, self.remaps);
+        let asked = self.host;
         for step in engine.steps() {
             self.mover = self.mover.max(asked);
             self.step(&step);
             self.steps += 1;
-            if needed.is_some_and(|needed| self.steps <= needed) {
+            if self.program.is_some() || needed.is_some_and(|needed| self.steps <= needed) {
                 self.host = self.mover;
             }
-        }
-        if self.program.is_some() {
-            let remapping = (self.remaps - remaps) as f64 * self.cost.link.remap_seconds;
-            self.host = self.host.max(asked + remapping);
         }
         if needed.is_none() {
             return;
@@ -272,10 +270,19 @@ impl<'a> Timeline<'a> {
                 Backing::Frame(frame) => self.frames.remove(&frame.id),
                 Backing::Host => self.saved.get(&page).copied(),
             };
-            let new =
-                Mapping { ready: idle.max(free.unwrap_or(0.0)), used: 0.0, memory: Some(memory) };
+            let mut new = Mapping {
+                ready: idle.max(free.unwrap_or(0.0)),
+                used: 0.0,
+                memory: Some(memory),
+                stale: None,
+            };
+            let (shown, idle) = old.stale.unwrap_or((old.memory, idle));
+            let remaps = shown != new.memory || self.pace == Pace::Stalling;
+            if remaps && self.program.is_some() && !new.is_in_place() {
+                new.stale = Some((shown, idle));
+            }
             *self.mapping(device, page) = new;
-            if old.memory != new.memory || self.pace == Pace::Stalling {
+            if remaps && new.stale.is_none() {
                 let by_size = if new.is_in_place() {
                     self.page_bytes as f64 / IN_PLACE_MAP_RATE
                 } else {
@@ -346,6 +353,21 @@ impl<'a> Timeline<'a> {
     /// Runs a whole program's open launch.
     fn launch(&mut self) {
         let Some(mut launches) = self.program.take() else { return };
+        for part in launches
+            .open
+            .iter()
+            .flat_map(|(span, _)| span.split(self.page_bytes))
+            .collect::<Vec<_>>()
+        {
+            if let Some((_, idle)) =
+                self.mapping(Device(0), part.start / self.page_bytes).stale.take()
+            {
+                let start = self.host.max(idle);
+                self.host = start + self.cost.link.remap_seconds;
+                self.remaps += 1;
+                self.note(Track::Host, "remap", start..self.host, part);
+            }
+        }
         let seconds = launches.program.kernel_seconds(launches.count);
         self.host += seconds.unwrap_or(f64::INFINITY).min(PROGRAM_LAUNCH_SECONDS);
         if launches.ends.len() == QUEUED_LAUNCHES {

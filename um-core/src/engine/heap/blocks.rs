@@ -153,7 +153,6 @@ impl Engine {
         self.heap.pinned_pages += more;
         for page in pages {
             self.heap.tenants[page.index()].pinned += 1;
-            self.heap.queues.remove(page);
             self.restate(page, DEVICE);
         }
         Ok(self.ready_at(span))
@@ -161,7 +160,10 @@ impl Engine {
 
     /// Gives frames to all of these pages at once, or returns false.
     fn load_all(&mut self, pages: &[Page], supply: &mut dyn Supply) -> Result<bool> {
-        pages.iter().for_each(|&page| self.pools[DEVICE.0].edit(page, |slot| slot.pins += 1));
+        for &page in pages {
+            self.pools[DEVICE.0].edit(page, |slot| slot.pins += 1);
+            self.heap.queues.remove(page);
+        }
         let loaded = pages.iter().try_fold(true, |all, &page| {
             let resident = self.slot(page, DEVICE).state.is_resident();
             Ok(all && (resident || self.fetch(page, Need::Command, supply)?))

@@ -19,7 +19,7 @@ pub(super) enum Queue {
     Saved,
 }
 
-/// A page is in one queue at most.
+/// A page is in one queue at most, and in none while it is pinned or in an open launch.
 #[derive(Default)]
 pub(super) struct Queues {
     queues: [BTreeSet<(u64, Page)>; 4],
