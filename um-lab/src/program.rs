@@ -12,6 +12,9 @@ use crate::script::Script;
 const UNSTEADY_STEPS: u64 = 2;
 /// Periods that differ by less than one part in this many count as the same.
 const SAME_PERIOD: u64 = 10;
+/// A period is a step's if more than one of this many later launches have it.
+const COMMON_SHARE: usize = 8;
+const MOST_STEPS_BACK: u64 = 16;
 
 /// Launches are counted from 0, as they end.
 #[derive(Default)]
@@ -77,13 +80,22 @@ impl Program {
 }
 
 /// The steps at the period that most of the later launches had, up to the last launch that had it.
+/// A launch may have been matched with one that is several steps back.
 fn steady_steps(periods: &[Option<u64>]) -> Option<Steady> {
     let later = &periods[periods.len() / 2..];
     let mut known: Vec<u64> = later.iter().flatten().copied().collect();
     known.sort_unstable();
-    let period = *known.get(known.len() / 2)?;
-    let is_like =
-        |other: &Option<u64>| other.is_some_and(|n| n.abs_diff(period) <= period / SAME_PERIOD);
+    let longer = *known.get(known.len() / 2)?;
+    let has = |period: u64, other: &u64| other.abs_diff(period) <= period / SAME_PERIOD;
+    let is_common = |period: &u64| {
+        known.iter().filter(|other| has(*period, other)).count() > later.len() / COMMON_SHARE
+    };
+    let period = (1..=MOST_STEPS_BACK).rev().map(|steps| longer / steps).find(is_common)?;
+    let is_multiple = |other: u64| {
+        let steps = (other + period / 2) / period;
+        (1..=MOST_STEPS_BACK).contains(&steps) && has(period, &(other / steps))
+    };
+    let is_like = |other: &Option<u64>| other.is_some_and(is_multiple);
     if later.iter().filter(|other| is_like(other)).count() * 2 <= later.len() {
         return None;
     }
@@ -92,4 +104,20 @@ fn steady_steps(periods: &[Option<u64>]) -> Option<Steady> {
     let first = (periods.iter().position(is_like)? as u64).saturating_sub(period);
     let steps = ((end - first + period / 2) / period).saturating_sub(UNSTEADY_STEPS).max(1);
     Some(Steady { launches: end.checked_sub(steps * period)?..end, steps })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_found_though_most_launches_matched_several_steps_back() {
+        let stretches =
+            [(None, 110), (Some(100), 490), (Some(301), 250), (Some(200), 150), (Some(7), 9)];
+        let periods: Vec<_> =
+            stretches.into_iter().flat_map(|(period, count)| vec![period; count]).collect();
+        let Steady { launches, steps } = steady_steps(&periods).unwrap();
+        assert_eq!((launches, steps), (200..1000, 8));
+        assert!(steady_steps(&[None; 9]).is_none());
+    }
 }

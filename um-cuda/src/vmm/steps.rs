@@ -149,8 +149,8 @@ impl CudaBackend {
             _ => self.host.parts(span)?,
         };
         lane.run(after, |stream| {
-            let lazy = self.links[0].windows.lock().lazy.contains(&region.window(Device(0), span));
-            let longest = if lazy { self.page_bytes } else { 1 << 62 };
+            let first = region.window(Device(0), span);
+            let longest = self.links[0].windows.lock().longest_copy(first, to == Location::Host);
             let mut pieces = parts.into_iter().flat_map(|(part, on_host)| {
                 part.split(longest).map(move |piece| (piece, on_host + (piece.start - part.start)))
             });

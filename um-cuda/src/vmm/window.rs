@@ -19,6 +19,11 @@ use um_core::backend::Fence;
 use super::memory::{Reservation, Rights};
 use crate::driver::cu;
 
+/// Granting access to a page takes about as long as the write-back that is under way. So while
+/// remaps are frequent, and for up to this many write-backs after, those go in small pieces.
+const MOST_REMAPPING: u32 = 256;
+const PIECE_BYTES: u64 = 4 << 20;
+
 struct Mapping {
     /// The handle of its memory.
     memory: u64,
@@ -40,12 +45,14 @@ pub(super) struct Windows {
     deferred: BTreeMap<u64, u64>,
     /// An address of its own, for each frame that has needed one.
     aliases: FxHashMap<u64, Reservation>,
+    /// How many more write-backs are expected to meet a remap.
+    remapping: u32,
 }
 
 impl Windows {
     pub fn new(page_bytes: u64, rights: Rights) -> Self {
-        let (mappings, by_memory, lazy, deferred, aliases) = Default::default();
-        Self { page_bytes, rights, mappings, by_memory, lazy, deferred, aliases }
+        let (mappings, by_memory, lazy, deferred, aliases, remapping) = Default::default();
+        Self { page_bytes, rights, mappings, by_memory, lazy, deferred, aliases, remapping }
     }
 
     /// Notes the frames for the lazy pages from `first` on.
@@ -55,6 +62,18 @@ impl Windows {
                 self.deferred.insert(address, frame);
             }
         }
+    }
+
+    /// The longest piece of a copy at `address`, to the host if it `saves`.
+    pub fn longest_copy(&mut self, address: u64, saves: bool) -> u64 {
+        if !self.lazy.contains(&address) {
+            return 1 << 62;
+        }
+        if saves && self.remapping > 0 {
+            self.remapping -= 1;
+            return self.page_bytes.min(PIECE_BYTES);
+        }
+        self.page_bytes
     }
 
     /// Where a copy can reach the byte at `address`, and the rest of its page.
@@ -107,6 +126,7 @@ impl Windows {
         while let Some((&address, &frame)) = self.deferred.range(first..addresses.end).next() {
             self.map_page(address, frame)?;
             self.deferred.remove(&address);
+            self.remapping = MOST_REMAPPING.min(self.remapping + 2);
         }
         let pages = self.mappings.range_mut(first..addresses.end);
         let mut pages: Vec<_> = pages.filter(|(_, mapping)| !mapping.granted).collect();

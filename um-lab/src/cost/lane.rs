@@ -22,6 +22,12 @@ pub(super) struct Lane {
 }
 
 impl Lane {
+    /// Whether one of the copies so far is under way at this time.
+    pub fn is_busy(&self, time: f64) -> bool {
+        let over = self.stretches.partition_point(|stretch| stretch.end <= time);
+        self.stretches.get(over).is_some_and(|stretch| stretch.start <= time)
+    }
+
     /// Moves bytes from `start` on, at `rate` or at what the other lane leaves of `both_ways`.
     /// Returns when they have arrived.
     pub fn carry(

@@ -8,6 +8,7 @@
 //!
 //! A whole program's launches take their recorded times. Its host is slower, and counts: it runs
 //! only so far ahead, runs all steps itself, and remaps a page when a launch needs it.
+//! On an H200 such a remap takes as long as a page's copy while write-backs are under way.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -363,7 +364,10 @@ impl<'a> Timeline<'a> {
                 self.mapping(Device(0), part.start / self.page_bytes).stale.take()
             {
                 let start = self.host.max(idle);
-                self.host = start + self.cost.link.remap_seconds;
+                let link = self.cost.link;
+                let crowded = (self.cards[0].outward.is_busy(start))
+                    .then(|| self.page_bytes as f64 / link.to_host);
+                self.host = start + link.remap_seconds.max(crowded.unwrap_or(0.0));
                 self.remaps += 1;
                 self.note(Track::Host, "remap", start..self.host, part);
             }

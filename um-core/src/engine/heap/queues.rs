@@ -27,6 +27,8 @@ pub(super) struct Queues {
     saves: u64,
     /// The page that last had each frame.
     pub holders: FxHashMap<u32, Page>,
+    /// Whether an empty frame has been offered since the wanted pages last looked for their own.
+    pub has_news: bool,
     /// Pages to be saved unless they are used again soon, each with its last use.
     pub cooling: VecDeque<(u64, Page)>,
     /// How many frames to keep ready for needs that are not foreseen.
@@ -45,6 +47,7 @@ impl Queues {
 
     pub fn insert(&mut self, queue: Queue, key: u64, page: Page) {
         self.remove(page);
+        self.has_news |= queue == Queue::Empty;
         self.queues[queue as usize].insert((key, page));
         *grown(&mut self.places, page) = Some((queue, key));
     }

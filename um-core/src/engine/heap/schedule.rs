@@ -21,10 +21,10 @@ const CUSHION_LIFE: u64 = 4;
 /// A launch starts this many more loads than it has pages, at most.
 const BURST: usize = 8;
 /// A fetch may go before one that is needed sooner by this share of the time left, and by so many.
-const LEEWAY_SHARE: u64 = 8;
-const OVERTAKERS: usize = 64;
+const LEEWAY_SHARE: u64 = 6;
+const OVERTAKERS: usize = 128;
 /// One frame in this many may stand idle while a page waits for its own.
-const IDLE_SHARE: usize = 32;
+const IDLE_SHARE: usize = 16;
 /// A page that may get a new neighbour is written back only after this many launches.
 const COOLING: u64 = 16;
 
@@ -182,9 +182,12 @@ impl Engine {
         let spoken_for = self.heap.claims.up_to(due) + self.heap.queues.cushion;
         let spare = self.frames_on_offer().checked_sub(spoken_for).filter(|spare| *spare > 0)?;
         let leeway = due.saturating_sub(self.heap.forecast.now()) / LEEWAY_SHARE;
-        let close = self.heap.queues.iter(Queue::Wanted).take(OVERTAKERS);
+        let searched = if self.heap.queues.has_news { OVERTAKERS } else { 1 };
+        let close = self.heap.queues.iter(Queue::Wanted).take(searched);
         let mut close = close.take_while(|(other, _)| *other <= due + leeway);
         let revived = close.find(|&(due, page)| self.own_frame(page, due).is_some());
+        drop(close);
+        self.heap.queues.has_news = revived.is_some();
         let is_pressing = leeway == 0 || spare > self.frames_to_plan() / IDLE_SHARE;
         revived.map(|(_, page)| page).or(is_pressing.then_some(first))
     }

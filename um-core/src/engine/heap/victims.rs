@@ -1,6 +1,7 @@
 //! Choosing the page of the heap that gives up its frame.
 //!
-//! The order is that in which frames are ready: empty ones, then saved ones as their copies end.
+//! A page's own last frame comes first, since a remap among write-backs takes as long as a copy.
+//! Then the order is that in which frames are ready: empty ones, then saved ones as their copies end.
 //! Only when the plan has offered none is a page that holds data chosen on the spot.
 
 use std::cmp::Reverse;
@@ -19,8 +20,6 @@ const CUSHION_GAIN: usize = 4;
 const CUSHION_SHARE: usize = 16;
 /// How many saved pages are looked at for one that is needed late enough to give up its frame.
 const SEARCH: usize = 32;
-/// To get its own frame back, a page waits for more write-backs: of one frame in this many.
-const PATIENCE_SHARE: usize = 8;
 /// A search of all pages picks at least one frame in this many, so that it is rare.
 const BATCH_SHARE: usize = 128;
 /// A page that needs no write-back counts as this many times further from its next use.
@@ -92,18 +91,15 @@ impl Engine {
         self.saved_frame(0, 0).or(furthest.first().copied())
     }
 
-    /// The page that has the frame which `page` had last, if that is on offer until launch `due`
-    /// and will be ready soon. The frame is then still mapped at the address of `page`.
+    /// The page that has the frame which `page` had last, if that is on offer until launch `due`,
+    /// or 0 for the present one. The frame is then still mapped at the address of `page`.
     pub(super) fn own_frame(&self, page: Page, due: u64) -> Option<Page> {
         let queues = &self.heap.queues;
         let holder = *queues.holders.get(&self.slot(page, DEVICE).frame)?;
         let is_offered = match queues.place(holder)? {
             (Queue::Empty, needed) => needed > due,
-            // A fetch that waited would hold up those behind it.
-            (Queue::Saved, turn) if due == 0 => {
-                let (first, _) = queues.iter(Queue::Saved).next()?;
-                turn - first <= (self.frames_to_plan() / PATIENCE_SHARE) as u64
-            }
+            // A fetch that waited for a write-back would hold up those behind it.
+            (Queue::Saved, _) => due == 0,
             _ => false,
         };
         is_offered.then_some(holder)

@@ -74,8 +74,16 @@ pub(super) struct Forecast {
     occupancy: Occupancy,
     tracks: Vec<Track>,
     blocks: u64,
-    /// The last launch of the log that has been scouted, and the period then.
-    scouted: (u64, u64),
+    scout: Scout,
+}
+
+/// When the period changes, the launches before the change are read once more.
+#[derive(Default)]
+struct Scout {
+    period: u64,
+    /// The last launch that has been read, and the last to read.
+    read: u64,
+    end: u64,
 }
 
 impl Forecast {
@@ -176,10 +184,14 @@ impl Forecast {
     /// That dates the pages whose own last use had no counterpart, or a misleading one.
     pub fn scout(&mut self) -> impl Iterator<Item = (u64, u64, usize, u64)> {
         let (log, now, period) = (&self.log, self.now(), self.period().unwrap_or(0));
-        let (then, (scouted, period_then)) = (now - period, self.scouted);
-        let first = if period.abs_diff(period_then) > LATE { then } else { scouted.max(then) };
-        let last = now.min(first + SCOUTED);
-        self.scouted = (last, period);
+        let (then, scout) = (now - period, &mut self.scout);
+        if period.abs_diff(scout.period) > LATE {
+            (scout.read, scout.end) = (then, now);
+        }
+        let first = scout.read.max(then);
+        // A block that is still alive half a period after its first use is here to stay.
+        let last = scout.end.min(first + SCOUTED).min(then + period / 2);
+        (scout.read, scout.period) = (first.max(last), period);
         (first + 1..=last).flat_map(move |launch| {
             let is_next = move |idle: u32| idle == 0 || u64::from(idle) >= launch - then;
             let next = log.uses(launch).filter(move |past| is_next(past.idle));
