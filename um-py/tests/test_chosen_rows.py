@@ -6,6 +6,7 @@ import pytest
 from conftest import ON_GPU, PAGE, manager_of
 
 import um
+from um._layout import Layout
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -14,6 +15,12 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 COLUMNS = 64
 ROWS = 64 * PAGE // (4 * COLUMNS)
 PICKS = torch.tensor([[3, ROWS // 3], [ROWS - 1, 3]], device=DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def unpacked(monkeypatch):
+    """These tests count whole pages."""
+    monkeypatch.setenv("UM_PACK", "off")
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +104,13 @@ def test_a_token_moves_no_more_than_its_experts_and_those_in_use_stay(way):
         return (manager.stats().bytes_to_device - before) / len(tokens) / PAGE
 
     moved([[1, 2, 3, 4, 5]])
-    moved(range(8))
-    assert moved(range(8, 24)) <= 1.2 * 12
-    moved([7, 9] * 4)
-    assert moved([7, 9]) == 0
+    assert moved(range(8)) <= 1.2 * 12
+    token = torch.tensor([[7]], device=DEVICE)
+    with torch.no_grad():
+        routes = model(token, output_router_logits=True).router_logits
+        for _ in range(20):
+            model(token)
+    for layer, scores in zip(model.model.layers, routes, strict=True):
+        favourite = layer.mlp.experts.down_proj[scores.argmax().item()]
+        pages = um.Array(manager, favourite._part, Layout.of(favourite.nbytes, "u1")).residency()
+        assert set(pages) == {"resident"}

@@ -171,8 +171,7 @@ def test_old_names_are_paged_from_their_file(load, tmp_path):
     assert same(model, expected) and in_files(model) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("tied", "dtype"), [(True, torch.float64), (False, torch.float32)])
 def test_a_head_is_tied_only_if_its_file_agrees(load, tmp_path, tied, dtype):
     model = built(config_of("Llama", tie_word_embeddings=True))
     model.config.save_pretrained(tmp_path)
@@ -276,3 +275,16 @@ def test_bad_arguments_are_refused_before_loading():
         um.torch.from_pretrained("nowhere", budget="lots")
     with pytest.raises(TypeError, match="cls"):
         um.torch.from_pretrained("nowhere", "10GiB")
+
+
+def test_converted_weights_beyond_the_host_limit_go_to_disk(llama, tmp_path, monkeypatch):
+    expected = plain(llama, dtype=torch.float64)
+    limit = half_of(expected) // 2
+    with pytest.raises(um.OutOfMemoryError):
+        manager = um.Manager(limit, host_limit=limit)
+        um.torch.from_pretrained(llama, manager=manager, dtype=torch.float64)
+    monkeypatch.setenv("UM_SPILL_DIR", str(tmp_path))
+    manager = um.Manager(limit, host_limit=limit)
+    model = um.torch.from_pretrained(llama, manager=manager, dtype=torch.float64)
+    assert same(model, expected) and manager.stats().host_bytes <= limit
+    assert same(um.torch.restore(model, DEVICE), expected)

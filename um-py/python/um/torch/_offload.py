@@ -118,7 +118,7 @@ def _is_any(tensors: Iterator[Tensor]) -> bool:
 
 
 def _recast(model: nn.Module, convert: _modules.Conversion) -> bool:
-    return _offloads[model].recast(model, convert)
+    return model in _offloads and _offloads[model].recast(model, convert)
 
 
 def _install(weight: Weight, block: Block, geometry: Geometry) -> None:
