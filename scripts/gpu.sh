@@ -31,6 +31,13 @@ stage_exec-times() {
 
 stage_codec() { bundle/pack_kernels --ignored --nocapture; }
 
+stage_conformance-packed() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-15} bundle/conformance --quiet gpu_packed::; }
+
+stage_packed() {
+  $um bench --backend cuda --json >"$out/packed.json" \
+    --only "${PACKED_CASES:-bf16-1.25,bf16-2,bf16-write-2,bf16-4,fp32-2,fp16-2,random-1.25,bf16-fits}"
+}
+
 stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conformance --nocapture gpu::torture; }
 
 stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
@@ -104,7 +111,7 @@ stage_models() {
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance torture bench spill irregular gather numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance conformance-packed packed torture bench spill irregular gather numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do

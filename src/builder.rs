@@ -8,13 +8,13 @@ use um_sim::SimOptions;
 
 use crate::policy::Policy;
 use crate::prefetch::Prefetcher;
-use crate::{Backend, Device, Error, ErrorKind, Manager, Result, parse_size, recordings};
+use crate::{Backend, Device, Error, ErrorKind, Manager, Pack, Result, parse_size, recordings};
 
 /// The settings of a [`Manager`]. Every one has a default.
 ///
-/// Some that are left unset are taken from the environment: `UM_BACKEND`, `UM_BUDGET`,
-/// `UM_SPILL_DIR`, `UM_RECORD`
-/// (a path; a process's later managers add `.2`, `.3` and so on) and `UM_SYNCHRONOUS=1`.
+/// Some that are left unset are taken from the environment: `UM_BACKEND`, `UM_BUDGET`, `UM_PACK`,
+/// `UM_SPILL_DIR`, `UM_RECORD` (a path; a process's later managers add `.2`, `.3` and so on) and
+/// `UM_SYNCHRONOUS=1`.
 ///
 /// ```
 /// let manager = um::Builder::new().backend(um::Backend::Sim).budget(16 << 20).build()?;
@@ -30,6 +30,7 @@ pub struct Builder {
     host_limit: Option<u64>,
     pinned_limit: Option<u64>,
     spill_dir: Option<PathBuf>,
+    pack: Option<Pack>,
     synchronous: Option<bool>,
     record: Option<PathBuf>,
     sim: SimOptions,
@@ -137,6 +138,11 @@ impl Builder {
         Self { spill_dir: Some(folder.into()), ..self }
     }
 
+    /// Whether to pack the pages that do not fit; [`Pack::Auto`] by default.
+    pub fn pack(self, pack: Pack) -> Self {
+        Self { pack: Some(pack), ..self }
+    }
+
     /// Makes every operation wait for the device, so that a failure shows where it is caused.
     pub fn synchronous(self, on: bool) -> Self {
         Self { synchronous: Some(on), ..self }
@@ -168,6 +174,7 @@ impl Builder {
         let Self { mut config, .. } = self;
         let backend = or_variable(self.backend, "UM_BACKEND", str::parse)?.unwrap_or_default();
         config.budget = or_variable(config.budget, "UM_BUDGET", parse_size)?;
+        config.pack = or_variable(self.pack, "UM_PACK", str::parse)?.unwrap_or_default();
         config.synchronous =
             or_variable(self.synchronous, "UM_SYNCHRONOUS", parse_switch)?.unwrap_or(false);
         // A misspelt name is reported before the driver takes its time to start.

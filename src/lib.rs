@@ -40,7 +40,7 @@ pub use um_core::host::{ProcessLock, available as host_room};
 pub use um_core::Access;
 pub use um_core::{
     Advice, Chunks, ChunksMut, Device, Error, ErrorKind, Event, EventKind, Lease, LeaseMut,
-    Location, ManagedBuffer, ManagedSlice, Manager, Pitched, Request, RequestMut, Requests,
+    Location, ManagedBuffer, ManagedSlice, Manager, Pack, Pitched, Request, RequestMut, Requests,
     Residence, Result, SharedBuffer, Stats, Stream, SubSlice, SubSliceMut, View, ViewMut, Waits,
     format_size, parse_size, policy, prefetch,
 };

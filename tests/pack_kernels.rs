@@ -26,8 +26,9 @@ impl Card {
     fn open() -> Self {
         let context = CudaContext::new(0).unwrap();
         let started = Instant::now();
-        let module = context.load_module(PTX.trim_end_matches('\0').into()).unwrap();
-        let functions = Kernel::ALL.map(|kernel| module.load_function(kernel.name()).unwrap());
+        let module = context.load_module(PTX.to_str().unwrap().into()).unwrap();
+        let functions = Kernel::ALL
+            .map(|kernel| module.load_function(kernel.name().to_str().unwrap()).unwrap());
         println!("loading took {:?}", started.elapsed());
         Self { stream: context.new_stream().unwrap(), functions }
     }

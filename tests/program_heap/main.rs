@@ -222,3 +222,24 @@ fn a_failed_wait_at_the_start_of_paging_is_tried_again() {
     assert!(program.heap.free(um_core::program::Block { offset: 512, bytes: 512 }).is_err());
     program.finish(&driver);
 }
+
+#[test]
+fn a_training_step_crosses_the_link_packed() {
+    let moved = |pack, host_pages| {
+        let driver = driver("packing=1,seed=3");
+        let mut program =
+            Program::new(builder(Backend::Cuda, 64).pack(pack).host_limit(host_pages * PAGE));
+        let mut weights: Vec<_> = (0..12).map(|_| program.filled(3 * PAGE)).collect();
+        (0..3).for_each(|_| program.train(&mut weights, 5 * PAGE));
+        let before = program.manager.stats();
+        program.train(&mut weights, 5 * PAGE);
+        let after = program.manager.stats();
+        assert!(after.peak_resident_bytes <= 64 * PAGE && after.host_bytes <= host_pages * PAGE);
+        program.finish(&driver);
+        after.bytes_to_device + after.bytes_to_host - before.bytes_to_device - before.bytes_to_host
+    };
+    // Half of the tiles of its pages are constant, and the others nearly so.
+    assert!(2 * moved(um::Pack::Auto, 200) < moved(um::Pack::Off, 200));
+    // This limit has just enough room for plain pages.
+    assert!(moved(um::Pack::Auto, 44) > 0);
+}

@@ -12,6 +12,7 @@ pub mod engine;
 mod error;
 pub mod host;
 mod manager;
+mod pack;
 mod place;
 pub mod policy;
 pub mod prefetch;
@@ -30,6 +31,7 @@ pub use buffer::{
 pub use disk::SpillFile;
 pub use error::{Error, ErrorKind, Result};
 pub use manager::{Choice, Config, Manager};
+pub use pack::Pack;
 pub use place::{Access, Advice, Device, Location, Residence};
 pub use size::{format_size, parse_size};
 pub use stats::{Event, EventKind, Stats, Waits};

@@ -47,6 +47,16 @@ pub struct Stats {
     pub policy_errors: u64,
     /// Hints dropped because the platform lacks them. Not kept for each buffer, or in replay.
     pub ignored_hints: u64,
+    /// Times that a page was packed. Not kept for each buffer.
+    pub packs: u64,
+    /// Times that bytes of a page were unpacked. Not kept for each buffer.
+    pub unpacks: u64,
+    /// How many fewer bytes have crossed the link because they were packed. Not kept for each buffer.
+    pub bytes_saved_on_link: u64,
+    /// How much more data is on the device now because it is packed. Not kept for each buffer.
+    pub bytes_saved_on_device: u64,
+    /// How much less host memory is held now because pages are packed. Not kept for each buffer.
+    pub bytes_saved_on_host: u64,
 }
 
 /// The time that a manager's users have spent waiting for pages. Unlike [`Stats`], it differs from

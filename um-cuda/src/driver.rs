@@ -52,6 +52,7 @@ const SYMBOLS: &[&CStr] = &[
     c"cuModuleLoadData",
     c"cuModuleUnload",
     c"cuStreamCreate",
+    c"cuStreamCreateWithPriority",
     c"cuStreamDestroy_v2",
     c"cuStreamGetCtx",
     c"cuStreamGetId",

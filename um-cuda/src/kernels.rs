@@ -20,8 +20,32 @@ pub(crate) struct Ptx(pub &'static CStr);
 #[derive(Default)]
 pub(crate) struct Kernels(Mutex<Vec<(&'static Ptx, usize)>>);
 
+/// A kernel of a context that has not been dropped.
+#[derive(Clone, Copy)]
+pub(crate) struct Function(usize);
+
+impl Function {
+    /// # Safety
+    ///
+    /// As for [`Kernels::launch`].
+    pub unsafe fn launch<A: Pod>(
+        self,
+        blocks: u64,
+        mut arguments: A,
+        stream: CUstream,
+    ) -> Result<()> {
+        let (kernel, blocks) = (self.0 as CUfunction, blocks.min(i32::MAX as u64) as u32);
+        let mut list = [(&raw mut arguments).cast()];
+        let list = list.as_mut_ptr();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            cu!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, list, null_mut()))
+        }
+    }
+}
+
 impl Kernels {
-    fn function(&self, ptx: &'static Ptx, name: &CStr) -> Result<CUfunction> {
+    pub fn function(&self, ptx: &'static Ptx, name: &CStr) -> Result<Function> {
         let mut modules = self.0.lock();
         let known = modules.iter().find(|(known, _)| std::ptr::eq(*known, ptx));
         let mut module = known.map_or(null_mut(), |(_, module)| *module as CUmodule);
@@ -32,7 +56,8 @@ impl Kernels {
         }
         let mut function = null_mut();
         // SAFETY: the module is loaded, and the pointer is to a local.
-        unsafe { cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }.map(|()| function)
+        unsafe { cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }
+            .map(|()| Function(function as usize))
     }
 
     /// Queues a kernel on as many blocks as a grid can have, up to `blocks`.
@@ -45,16 +70,11 @@ impl Kernels {
         ptx: &'static Ptx,
         name: &CStr,
         blocks: u64,
-        mut arguments: A,
+        arguments: A,
         stream: CUstream,
     ) -> Result<()> {
-        let (kernel, blocks) = (self.function(ptx, name)?, blocks.min(i32::MAX as u64) as u32);
-        let mut list = [(&raw mut arguments).cast()];
-        let list = list.as_mut_ptr();
         // SAFETY: passed on from the caller.
-        unsafe {
-            cu!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, list, null_mut()))
-        }
+        unsafe { self.function(ptx, name)?.launch(blocks, arguments, stream) }
     }
 
     /// Its kernels must have ended.

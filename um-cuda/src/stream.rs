@@ -84,12 +84,26 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the pointer is to a local.
+        Self::create(context, |raw, flags| unsafe { cu!(cuStreamCreate(raw, flags)) })
+    }
+
+    /// One whose kernels go before those that other streams have waiting.
+    pub fn urgent(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // The driver takes a priority beyond its range as the highest.
+        // SAFETY: the pointer is to a local.
+        Self::create(context, |raw, flags| unsafe {
+            cu!(cuStreamCreateWithPriority(raw, flags, -100))
+        })
+    }
+
+    fn create(
+        context: &Arc<Context>,
+        create: impl FnOnce(&mut CUstream, u32) -> Result<()>,
+    ) -> Result<Arc<Self>> {
         let _current = context.enter()?;
         let mut raw = null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe {
-            cu!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
-        }?;
+        create(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)?;
         Ok(Arc::new(Self { context: context.clone(), raw: raw as usize, id: Fence::new_lane() }))
     }
 

@@ -18,6 +18,11 @@ pub struct Counts {
     pub bytes_to_disk: u64,
     pub bytes_from_disk: u64,
     pub peak_resident_bytes: u64,
+    pub packs: u64,
+    pub unpacks: u64,
+    pub bytes_saved_on_link: u64,
+    pub bytes_saved_on_device: u64,
+    pub bytes_saved_on_host: u64,
 }
 
 impl From<Stats> for Counts {
@@ -34,6 +39,11 @@ impl From<Stats> for Counts {
             bytes_to_disk: stats.bytes_to_disk,
             bytes_from_disk: stats.bytes_from_disk,
             peak_resident_bytes: stats.peak_resident_bytes,
+            packs: stats.packs,
+            unpacks: stats.unpacks,
+            bytes_saved_on_link: stats.bytes_saved_on_link,
+            bytes_saved_on_device: stats.bytes_saved_on_device,
+            bytes_saved_on_host: stats.bytes_saved_on_host,
         }
     }
 }

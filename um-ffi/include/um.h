@@ -110,6 +110,8 @@ typedef struct um_options {
   int32_t synchronous;
   // A folder for the pages that the host limit has no room for. Default: `UM_SPILL_DIR`, or none.
   const char *spill_dir;
+  // Whether to pack the pages that do not fit: "auto", "on" or "off". Default: `UM_PACK`, or "auto".
+  const char *pack;
 } um_options;
 
 // What a manager settled on.
@@ -190,6 +192,16 @@ typedef struct um_stats {
   uint64_t bytes_to_disk;
   // Read back from them. (M)
   uint64_t bytes_from_disk;
+  // Times that a page was packed. (M)
+  uint64_t packs;
+  // Times that bytes of a page were unpacked. (M)
+  uint64_t unpacks;
+  // How many fewer bytes have crossed the link because they were packed. (M)
+  uint64_t bytes_saved_on_link;
+  // How much more data is on the device now because it is packed. (M)
+  uint64_t bytes_saved_on_device;
+  // How much less host memory is held now because pages are packed. (M)
+  uint64_t bytes_saved_on_host;
 } um_stats;
 
 // Success.

@@ -53,6 +53,8 @@ pub struct Options {
     synchronous: i32,
     /// A folder for the pages that the host limit has no room for. Default: `UM_SPILL_DIR`, or none.
     spill_dir: *const c_char,
+    /// Whether to pack the pages that do not fit: "auto", "on" or "off". Default: `UM_PACK`, or "auto".
+    pack: *const c_char,
 }
 
 // SAFETY: whole words and two adjacent half words, all of them numbers or raw pointers.
@@ -68,10 +70,11 @@ impl Options {
     unsafe fn builder(&self) -> Outcome<Builder> {
         // SAFETY: the caller's promise.
         let (names, [record, spill_dir]) = unsafe {
-            let names = [self.backend, self.policy, self.prefetch].map(|name| args::string(name));
+            let names = [self.backend, self.policy, self.prefetch, self.pack]
+                .map(|name| args::string(name));
             (names, [self.record, self.spill_dir].map(|path| args::string(path)))
         };
-        let [backend, policy, prefetch] = names.map(|name| name.map(CStr::to_string_lossy));
+        let [backend, policy, prefetch, pack] = names.map(|name| name.map(CStr::to_string_lossy));
         let set = |number: u64| (number != 0).then_some(number);
         let depth = match self.depth {
             0 => None,
@@ -82,6 +85,7 @@ impl Options {
 
         let mut builder = Builder::new().seed(self.seed);
         builder = with(builder, backend.map(|name| name.parse()).transpose()?, Builder::backend);
+        builder = with(builder, pack.map(|name| name.parse()).transpose()?, Builder::pack);
         builder = with(builder, policy.as_deref(), Builder::policy);
         builder = with(builder, prefetch.as_deref(), Builder::prefetch);
         builder = with(builder, record.map(args::path), Builder::record);

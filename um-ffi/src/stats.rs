@@ -51,6 +51,16 @@ pub struct Stats {
     bytes_to_disk: u64,
     /// Read back from them. (M)
     bytes_from_disk: u64,
+    /// Times that a page was packed. (M)
+    packs: u64,
+    /// Times that bytes of a page were unpacked. (M)
+    unpacks: u64,
+    /// How many fewer bytes have crossed the link because they were packed. (M)
+    bytes_saved_on_link: u64,
+    /// How much more data is on the device now because it is packed. (M)
+    bytes_saved_on_device: u64,
+    /// How much less host memory is held now because pages are packed. (M)
+    bytes_saved_on_host: u64,
 }
 
 // SAFETY: every field is a number of one word.
@@ -83,6 +93,11 @@ impl From<um::Stats> for Stats {
             device_wait_ns: 0,
             bytes_to_disk: stats.bytes_to_disk,
             bytes_from_disk: stats.bytes_from_disk,
+            packs: stats.packs,
+            unpacks: stats.unpacks,
+            bytes_saved_on_link: stats.bytes_saved_on_link,
+            bytes_saved_on_device: stats.bytes_saved_on_device,
+            bytes_saved_on_host: stats.bytes_saved_on_host,
         }
     }
 }

@@ -1,11 +1,18 @@
 //! The CUDA kernels, and how to launch them. Their source is `kernels/pack.cu`.
 
+use std::ffi::CStr;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{GROUP_TILES, TILE_BYTES};
 
 /// The module, for compute capability 6.0 and later.
-pub const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
+pub const PTX: &CStr = match CStr::from_bytes_with_nul(
+    concat!(include_str!("../kernels/kernels.ptx"), "\0").as_bytes(),
+) {
+    Ok(code) => code,
+    Err(_) => panic!("the PTX has a NUL"),
+};
 /// The threads of a block, for every kernel.
 pub const THREADS: u32 = 256;
 /// The most pieces that a packed page can lie in.
@@ -29,8 +36,8 @@ impl Kernel {
     pub const ALL: [Self; 4] = [Self::Sample, Self::Measure, Self::Pack, Self::Unpack];
 
     /// Its name in the module.
-    pub fn name(self) -> &'static str {
-        ["um_sample", "um_measure", "um_pack", "um_unpack"][self as usize]
+    pub fn name(self) -> &'static CStr {
+        [c"um_sample", c"um_measure", c"um_pack", c"um_unpack"][self as usize]
     }
 
     /// How many blocks to launch.

@@ -52,6 +52,7 @@ struct Settings {
     seed: u64,
     host_limit: Option<u64>,
     pinned_limit: Option<u64>,
+    pack: Option<String>,
     synchronous: Option<bool>,
     record: Option<PathBuf>,
 }
@@ -62,6 +63,9 @@ impl Settings {
         builder = builder.policy(&self.policy).prefetch(&self.prefetch);
         if let Some(name) = self.backend {
             builder = builder.backend(name.parse()?);
+        }
+        if let Some(name) = self.pack {
+            builder = builder.pack(name.parse()?);
         }
         builder = self.budget.into_iter().fold(builder, Builder::budget);
         builder = self.page_size.into_iter().fold(builder, Builder::page_size);
@@ -168,6 +172,7 @@ pub(crate) fn counters(stats: Stats) -> Counters {
     named!(
         requests faults host_faults evictions prefetches prefetches_used prefetches_wasted
         in_place_maps bytes_to_device bytes_to_host bytes_between_devices resident_bytes
-        peak_resident_bytes host_bytes pinned_bytes policy_errors ignored_hints
+        peak_resident_bytes host_bytes pinned_bytes policy_errors ignored_hints packs unpacks
+        bytes_saved_on_link bytes_saved_on_device bytes_saved_on_host
     )
 }

@@ -5,14 +5,14 @@
 use std::collections::BTreeMap;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use um_core::backend::{
-    Addresses, Backend, Capabilities, Fence, Frame, Home, MAX_DEVICES, RegionId, Setup, Signal,
-    Span, Step, Stream,
+    AWAITED_SIZES, Addresses, Backend, Capabilities, Fence, Frame, Home, MAX_DEVICES, Packer,
+    RegionId, Setup, Signal, Span, Step, Stream,
 };
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
@@ -46,6 +46,8 @@ pub(crate) struct Machine {
     pub(crate) has_exposed: AtomicBool,
     /// How many kernels are running.
     pub(crate) kernels: AtomicUsize,
+    /// The packed size that each ticket names.
+    pub(crate) sizes: Vec<AtomicU64>,
     regions: RwLock<Regions>,
     device_frames: Frames,
     staged_frames: Frames,
@@ -99,6 +101,7 @@ impl Machine {
             progress: Arc::default(),
             has_exposed: AtomicBool::new(false),
             kernels: AtomicUsize::new(0),
+            sizes: (0..AWAITED_SIZES).map(AtomicU64::new).collect(),
             regions: RwLock::default(),
             lanes: Mutex::default(),
         })
@@ -219,6 +222,14 @@ unsafe impl Backend for SimBackend {
             })?;
         (self.process, self.started) = (Process::current(), Some((machine, service)));
         Ok(())
+    }
+
+    fn start_packing(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn packer(&self) -> Option<&dyn Packer> {
+        Some(&**self.machine().ok()?)
     }
 
     fn check_process(&self) -> Result<()> {

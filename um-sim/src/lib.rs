@@ -15,6 +15,7 @@ mod launch;
 mod limits;
 mod mailbox;
 mod options;
+mod packing;
 mod progress;
 mod region;
 mod registry;

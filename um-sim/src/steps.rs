@@ -46,7 +46,7 @@ impl Machine {
                 let unified = self.region(span)?.unified(span);
                 self.access.lock().revoke(unified)?;
             }
-            Step::Discard { .. } | Step::Disk(_) => {}
+            Step::Packing(_) | Step::Discard { .. } | Step::Disk(_) => {}
             Step::DestroyFrame(frame) => self.frames(frame).destroy(frame)?,
             Step::ReleaseHost(span) => self.decommit(span)?,
         }
@@ -118,7 +118,12 @@ impl Machine {
         Ok(address as *mut u8)
     }
 
-    fn writable_alias(&self, region: &Region, piece: Span, at: Location) -> Result<*mut u8> {
+    pub(crate) fn writable_alias(
+        &self,
+        region: &Region,
+        piece: Span,
+        at: Location,
+    ) -> Result<*mut u8> {
         if at == Location::Host && matches!(region.host, HostSide::File(..)) {
             return Err(Error::new(ErrorKind::ReadOnly, "a buffer's file is never written"));
         }
@@ -126,7 +131,12 @@ impl Machine {
     }
 
     /// Closes the pages of `span` in every window, unless they show the memory to `keep`.
-    fn close_windows(&self, region: &Region, span: Span, keep: Option<Memory>) -> Result<()> {
+    pub(crate) fn close_windows(
+        &self,
+        region: &Region,
+        span: Span,
+        keep: Option<Memory>,
+    ) -> Result<()> {
         let mut access = self.access.lock();
         for piece in self.pages(span) {
             for device in (0..self.layout.devices).map(Device) {

@@ -7,8 +7,8 @@ use um_core::record::Reader;
 use crate::harness::*;
 
 cases! {
-    counts_equal_those_of_replay_and_of_sim: ANY,
-    events_and_buffer_counters_add_up: ANY,
+    counts_equal_those_of_replay_and_of_sim: PLAIN | ANY,
+    events_and_buffer_counters_add_up: PLAIN | ANY,
     an_unread_subscriber_holds_nothing_up: ANY,
     waits_grow_only_while_pages_move: EXACT,
 }

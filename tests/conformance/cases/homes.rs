@@ -8,7 +8,7 @@ use um::ErrorKind;
 use crate::harness::*;
 
 cases! {
-    a_file_is_read_at_any_offset_with_no_second_copy: ANY,
+    a_file_is_read_at_any_offset_with_no_second_copy: PLAIN | ANY,
     a_file_within_the_pinned_limit_is_registered: REGISTERS,
     a_file_is_read_only: ANY,
     a_file_past_4_gib_is_read: CONCURRENT,

@@ -9,12 +9,12 @@ use um_standin::{Code, Failure};
 use crate::harness::*;
 
 cases! {
-    each_driver_call_fails_once: STAND_IN,
-    each_driver_function_goes_on_failing: STAND_IN,
+    each_driver_call_fails_once: STAND_IN | TWO_DEVICES,
+    each_driver_function_goes_on_failing: STAND_IN | TWO_DEVICES,
     a_lease_that_cannot_be_fenced_ends_later: STAND_IN,
     a_buffer_that_cannot_be_freed_is_freed_later: STAND_IN,
     a_failed_prefetch_of_a_file_fails_no_later_lease: STAND_IN,
-    pinned_memory_runs_out: STAND_IN | EXACT,
+    pinned_memory_runs_out: PLAIN | STAND_IN | EXACT,
     a_card_with_no_memory_left_serves_in_place_or_refuses: STAND_IN | EXACT,
     a_pinned_limit_with_no_room_to_stage_is_an_error: STAND_IN,
     a_lost_context_is_reported_by_every_later_call: STAND_IN,

@@ -6,7 +6,7 @@ use crate::harness::*;
 
 cases! {
     every_policy_and_prefetcher_keeps_the_data: ANY,
-    clean_pages_are_dropped_and_dirty_ones_saved: EXACT,
+    clean_pages_are_dropped_and_dirty_ones_saved: PLAIN | EXACT,
     overwriting_copies_nothing_in_and_starts_as_zeros: ANY,
     paging_never_changes_an_address: ANY,
     several_ranges_are_leased_all_or_none: ANY,
@@ -30,7 +30,10 @@ fn every_policy_and_prefetcher_keeps_the_data(rig: &Rig) -> Outcome {
         add_to(&mut items, 2);
         assert_holds(&buffer, &items);
         let stats = manager.stats();
-        assert!(stats.evictions >= 10 && stats.policy_errors == 0, "{policy}: {stats:?}");
+        assert!(
+            stats.evictions + stats.packs >= 10 && stats.policy_errors == 0,
+            "{policy}: {stats:?}"
+        );
         assert!(stats.peak_resident_bytes <= rig.bytes(FRAMES), "{policy}: {stats:?}");
     }
     Ok(())

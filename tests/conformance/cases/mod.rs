@@ -11,6 +11,7 @@ mod interop;
 mod leases;
 mod limits;
 mod ordering;
+mod packing;
 mod phases;
 mod rows;
 mod spill;
@@ -31,6 +32,7 @@ pub fn all() -> Vec<Case> {
         leases::CASES,
         limits::CASES,
         ordering::CASES,
+        packing::CASES,
         phases::CASES,
         rows::CASES,
         spill::CASES,

@@ -6,7 +6,7 @@ use crate::harness::*;
 
 cases! {
     reordered_skipped_and_repeated_layers_cost_time_only: ANY,
-    hits_recover_and_memory_stays_flat_over_changing_phases: EXACT,
+    hits_recover_and_memory_stays_flat_over_changing_phases: PLAIN | EXACT,
     speed_returns_after_a_spike: IN_PLACE,
     threads_and_event_observers_allocate_lease_and_free: CONCURRENT,
 }

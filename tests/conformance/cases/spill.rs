@@ -39,7 +39,8 @@ fn data_outgrows_the_budget_and_the_host(rig: &Rig) -> Outcome {
     assert_same(&buffer.try_clone()?.to_vec()?, &items);
     assert!(manager.stats().host_bytes <= rig.bytes(HOST));
     if rig.has(needs::STAND_IN) {
-        assert!(rig.driver().pinned_memory().peak <= rig.bytes(HOST));
+        let for_packed_sizes = if rig.has(needs::PACKS) { 4096 } else { 0 };
+        assert!(rig.driver().pinned_memory().peak <= rig.bytes(HOST) + for_packed_sizes);
     }
     drop(buffer);
     manager.synchronize()?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use cudarc::driver::sys::culib;
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
-use um::{Builder, Lease, LeaseMut, ManagedBuffer, ManagedSlice, Manager, Result, Stream};
+use um::{Builder, Lease, LeaseMut, ManagedBuffer, ManagedSlice, Manager, Pack, Result, Stream};
 use um_standin::Session;
 
 use super::kernels::{Kernels, register_with_stand_in};
@@ -95,7 +95,8 @@ impl Rig {
     /// The default settings, with a budget of this many pages.
     pub fn builder(&self, frames: usize) -> Builder {
         self.allow(self.bytes(frames));
-        let builder = Builder::new().backend(self.target.backend).synchronous(false);
+        let pack = if self.has(needs::PACKS) { Pack::On } else { Pack::Off };
+        let builder = Builder::new().backend(self.target.backend).synchronous(false).pack(pack);
         builder.page_size(self.page_bytes).budget(self.bytes(frames))
     }
 

@@ -20,6 +20,10 @@ pub mod needs {
     pub const STAND_IN: u32 = 1 << 7;
     /// The driver registers a read-only mapping of a file.
     pub const REGISTERS: u32 = 1 << 8;
+    /// Packing is on.
+    pub const PACKS: u32 = 1 << 9;
+    /// Packing is off, so that counts do not depend on the data.
+    pub const PLAIN: u32 = 1 << 10;
 }
 
 pub struct Target {
@@ -31,6 +35,7 @@ pub struct Target {
 }
 
 const MODERN: u32 = IN_PLACE | CONCURRENT | TWO_DEVICES | PEERS;
+const PACKED: u32 = EXACT | IN_PLACE | CONCURRENT | PACKS;
 const ON_STAND_IN: u32 = CUDA | STAND_IN | TWO_DEVICES;
 
 pub static TARGETS: &[Target] = &[
@@ -66,6 +71,14 @@ pub static TARGETS: &[Target] = &[
         offers: ON_STAND_IN | IN_PLACE | UNIFIED,
     },
     Target { name: "gpu", backend: Backend::Cuda, driver: "", offers: CUDA | MODERN | EXACT },
+    Target { name: "sim_packed", backend: Backend::Sim, driver: "", offers: PACKED | UNIFIED },
+    Target {
+        name: "cuda_packed",
+        backend: Backend::Cuda,
+        driver: "packing=1",
+        offers: PACKED | CUDA | STAND_IN,
+    },
+    Target { name: "gpu_packed", backend: Backend::Cuda, driver: "", offers: PACKED | CUDA },
 ];
 
 /// A process loads one driver, so it tests either the real card or everything else.
@@ -75,7 +88,8 @@ pub fn on_real_card() -> bool {
 
 impl Target {
     pub fn suits(&self, needs: u32) -> bool {
-        self.offers & needs == needs
+        let plain = if self.offers & PACKS == 0 { PLAIN } else { 0 };
+        (self.offers | plain) & needs == needs
     }
 
     pub fn is_real(&self) -> bool {

@@ -23,6 +23,7 @@ pub(crate) struct Config {
     pub concurrent: bool,
     pub pageable: bool,
     pub mps: bool,
+    pub packing: bool,
     pub trace: bool,
     pub failure: Option<Failure>,
 }
@@ -49,6 +50,7 @@ impl Default for Config {
             concurrent: true,
             pageable: false,
             mps: false,
+            packing: false,
             trace: false,
             failure: None,
         }
@@ -98,6 +100,7 @@ impl Config {
             "managed" => self.managed = flag()?,
             "concurrent" => self.concurrent = flag()?,
             "pageable" => self.pageable = flag()?,
+            "packing" => self.packing = flag()?,
             "mps" => self.mps = flag()?,
             "trace" => self.trace = flag()?,
             "fail" if value == "none" => self.failure = None,

@@ -31,6 +31,9 @@ pub struct Args {
     /// The eviction policy, such as auto, lru or arc [default: auto]
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
+    /// Pack the pages that cross the link: on, or off [default: off]
+    #[arg(long, value_name = "WHEN")]
+    pack: Option<um::Pack>,
     /// Record the run, with its kernels' times, for `um replay`
     #[arg(long, value_name = "TRACE")]
     record: Option<PathBuf>,
@@ -69,7 +72,7 @@ pub fn run(args: Args) -> Result<u8> {
         ..Settings::default()
     };
     let mut program = Command::new(&args.command[0]);
-    program.args(&args.command[1..]);
+    program.args(&args.command[1..]).envs(args.pack.map(|pack| ("UM_PACK", pack.to_string())));
     match um_exec::start(settings, LIBRARY, program) {
         NotStarted::Setup(error) => Err(error),
         NotStarted::Program(cause) => {

@@ -32,6 +32,9 @@ pub struct Args {
     /// The pipeline depth [default: a recording's own, else 0]
     #[arg(long, value_name = "N")]
     depth: Option<usize>,
+    /// What pages pack to, such as 0.705 for bf16; 1 is no packing [default: a recording's own sizes, else 1]
+    #[arg(long, value_name = "RATIO")]
+    pack_ratio: Option<f64>,
     /// The seed for policies [default: a recording's own, else 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -192,6 +195,7 @@ impl Args {
         replay = self.prefetch.as_deref().into_iter().fold(replay, Replay::prefetch);
         replay = self.page_size.into_iter().fold(replay, Replay::page_size);
         replay = self.depth.into_iter().fold(replay, Replay::depth);
+        replay = self.pack_ratio.into_iter().fold(replay, Replay::pack_ratio);
         replay = self.seed.into_iter().fold(replay, Replay::seed);
         replay = self.warm_up.into_iter().fold(replay, Replay::warm_up);
         replay = self.report.iter().fold(replay, Replay::report);

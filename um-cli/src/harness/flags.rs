@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::ValueEnum;
-use um::{Backend, Builder, Dataset, Error, Manager, Result, format_size};
+use um::{Backend, Builder, Dataset, Error, Manager, Pack, Result, format_size};
 
 /// The flags that `um run` and `um bench` share.
 #[derive(clap::Args)]
@@ -26,6 +26,9 @@ pub struct Paging {
     /// How many frames to keep in flight; 0 turns pipelining off [default: 4]
     #[arg(long, global = true, value_name = "N")]
     depth: Option<usize>,
+    /// Pack the pages that do not fit: auto, on or off [default: auto, which is on for cuda]
+    #[arg(long, global = true, value_name = "WHEN")]
+    pub pack: Option<Pack>,
     /// How much each kernel leases [default: derived from the budget]
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     pub chunk: Option<u64>,
@@ -54,7 +57,7 @@ impl Paging {
         if let Some(depth) = self.depth {
             builder = builder.depth(depth);
         }
-        builder
+        self.pack.into_iter().fold(builder, Builder::pack)
     }
 }
 

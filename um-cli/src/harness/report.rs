@@ -81,6 +81,11 @@ impl Report {
         }
         let [host, device] = [self.waits.host_seconds, self.waits.device_seconds].map(duration);
         line("waited", format!("{host} in calls, {device} on the device"));
+        if stats.packs > 0 {
+            let [link, device] =
+                [stats.bytes_saved_on_link, stats.bytes_saved_on_device].map(format_size);
+            line("packing saved", format!("{link} of copies, and {device} on the device"));
+        }
         line("peak resident", format_size(stats.peak_resident_bytes) + estimate);
         match &self.result {
             Outcome::Checksum { checksum } => line("checksum", format!("{checksum} (verified)")),

@@ -11,6 +11,7 @@
 
 mod file;
 mod gather;
+pub mod packing;
 mod pieces;
 mod quota;
 mod step;
@@ -22,13 +23,14 @@ use std::sync::{Arc, Weak};
 
 pub use file::FileRange;
 pub use gather::Gather;
+pub use packing::{AWAITED_SIZES, PackStep, Packer, can_pack, shelves_bytes};
 pub use pieces::Piece;
 pub use quota::{Lender, Quota};
 pub use step::{Backing, DiskStep, Frame, Locations, RegionId, Span, Step, Transfer};
 pub use stock::HostSlots;
 pub use stream::{Block, Fence, Queue, Signal, Stall, Stream};
 
-use crate::{Advice, Device, Location, Result};
+use crate::{Advice, Device, Error, ErrorKind, Location, Result};
 
 /// The most devices that one manager can have.
 pub const MAX_DEVICES: usize = 14;
@@ -149,6 +151,16 @@ pub unsafe trait Backend: Any + Send + Sync {
 
     /// Called once, before any of the methods below.
     fn start(&mut self, setup: Setup) -> Result<()>;
+
+    /// Readies its [`packer`](Self::packer). After a failure it works as it did before.
+    fn start_packing(&mut self) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "it has no packed pages"))
+    }
+
+    /// Runs each [`Step::Packing`], once packing has been started.
+    fn packer(&self) -> Option<&dyn Packer> {
+        None
+    }
 
     /// Fails in a process that was forked from the one that started the back end. The manager
     /// then refuses every call and frees nothing, since its threads and memory are the parent's.

@@ -221,6 +221,8 @@ pub enum Step {
         /// The pages.
         span: Span,
     },
+    /// Works on a packed page. The manager gives it to the back end's [`Packer`](super::Packer).
+    Packing(Box<super::PackStep>),
     /// Frees a frame that is unmapped, once the fences in `after` have passed.
     DestroyFrame(Frame),
     /// The engine has done with a host page. The manager handles this step, and does not pass it on.

@@ -150,7 +150,7 @@ impl Engine {
                 self.use_host_page(page);
                 self.note_host_use(page, part, access == Access::Write);
                 if access == Access::Overwrite {
-                    self.content.clear(part);
+                    self.erase(part);
                 }
                 if self.region_of(page).kind == RegionKind::SmallBuffers {
                     self.zero_around(page, part);

@@ -11,7 +11,11 @@ use crate::{Access, Device, Error, ErrorKind, Location, Result, format_size};
 
 impl Engine {
     pub(super) fn reserve(&mut self, id: RegionId, bytes: u64, kind: RegionKind) -> Result<u64> {
-        if id.0 >= RegionId::COUNT || bytes > RegionId::MAX_BYTES || self.regions.contains_key(&id)
+        let taken = self.settings.pack && id == RegionId::SHELVES;
+        if taken
+            || id.0 >= RegionId::COUNT
+            || bytes > RegionId::MAX_BYTES
+            || self.regions.contains_key(&id)
         {
             return Err(Error::invalid(format!("region {} cannot take {bytes} bytes", id.0)));
         }
@@ -50,7 +54,7 @@ impl Engine {
     pub(super) fn free(&mut self, span: Span, vacant: Span) -> Result<u64> {
         self.check_span(span)?;
         self.check_conflict(span, Access::Write)?;
-        self.content.clear(span);
+        self.erase(span);
         self.hints.clear(span);
         self.end_buffers(span);
         self.declare_dead(span);
@@ -60,7 +64,7 @@ impl Engine {
             let bytes = self.page_bytes(page);
             let unused = bytes.clip(vacant) == bytes && self.users.stored(bytes).next().is_none();
             if unused {
-                self.content.clear(bytes);
+                self.erase(bytes);
                 self.devices().for_each(|device| self.unmap_dead(page, device));
                 self.release_host_page(page);
                 self.forget_on_host(page);
@@ -99,6 +103,7 @@ impl Engine {
     }
 
     fn forget(&mut self, page: Page) {
+        self.forget_packing(page);
         for pool in &mut self.pools {
             pool.edit(page, |slot| *slot = Slot::default());
             pool.consult(|policy, _| policy.forget(page));
@@ -109,7 +114,7 @@ impl Engine {
 
     pub(super) fn discard(&mut self, span: Span) -> Result<u64> {
         self.check_use(span, Access::Write)?;
-        self.content.clear(span);
+        self.erase(span);
         self.declare_dead(span);
         for page in self.touched(span) {
             self.conceal(page);
@@ -234,7 +239,9 @@ impl Engine {
         for device in self.devices() {
             for page in self.touched(span) {
                 let slot = self.slot(page, device);
-                if slot.pins == 0 && !matches!(slot.state, State::Absent | State::Fixed) {
+                let movable = slot.parked || !matches!(slot.state, State::Absent | State::Fixed);
+                if slot.pins == 0 && movable {
+                    self.note_host_request(page);
                     self.evict(page, device, supply)?;
                 }
             }
@@ -314,14 +321,10 @@ impl Engine {
         let pool = &mut self.pools[device.0];
         let old = std::mem::replace(&mut pool.capacity, capacity);
         pool.reconfigure();
-        while self.pools[device.0].resident > capacity
-            && let Some(victim) = self
-                .heap_victim(device, None, Need::Command, supply)
-                .or_else(|| self.pools[device.0].victim(true, &[]))
-        {
-            if let Err(error) = self.evict(victim, device, supply) {
-                self.pools[device.0].capacity = old;
-                return Err(error);
+        while self.pools[device.0].used() > capacity {
+            let evicted = self.evict_one(device, supply);
+            if !evicted.inspect_err(|_| self.pools[device.0].capacity = old)? {
+                break;
             }
         }
         if capacity < old {
@@ -344,6 +347,8 @@ impl Engine {
         }
         self.touched(span).into_iter().for_each(|page| self.conceal(page));
         self.mark_absent(span, device.into());
+        // A packed copy may have been made of the bad bytes.
+        self.touched(span).into_iter().for_each(|page| self.dissolve_copy(page, Location::Host));
         Ok(0)
     }
 }

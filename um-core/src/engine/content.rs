@@ -80,6 +80,10 @@ impl Engine {
                 continue;
             }
             changed = true;
+            if self.prefers_packed(page, run, content.at, to) {
+                self.unpack(page, run, to);
+                continue;
+            }
             let padding = run.len() < GRAIN
                 && content.at.contains(Location::Host)
                 && from_host(index.wrapping_sub(1))
@@ -184,8 +188,15 @@ impl Engine {
         let only = Content::only_at(at);
         if self.content.stored(span).next() != Some((span, &only)) {
             self.content.set(span, only);
+            self.drop_dead_copies(span);
             self.rank_all_again(span);
         }
+    }
+
+    /// Records that the bytes read as zero, and are valid nowhere.
+    pub(super) fn erase(&mut self, span: Span) {
+        self.content.clear(span);
+        self.drop_dead_copies(span);
     }
 
     /// Records that a location no longer has the bytes.

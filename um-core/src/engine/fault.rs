@@ -98,10 +98,10 @@ impl Engine {
         self.prepare(page, device, supply)?;
         if !renewal {
             self.stats.requests += 1;
-            self.note_device_use(page);
+            self.note_device_use(page, false);
             let (pool, number) = (&mut self.pools[device.0], self.table[page].number);
             pool.turn = pool.turn.wrapping_add(1);
-            pool.call_prefetcher(|ahead| ahead.observe(number, !slot.state.is_resident()));
+            pool.call_prefetcher(|ahead| ahead.observe(number, !slot.is_on_device()));
         }
 
         if slot.state.is_resident() && !viewed {

@@ -81,7 +81,7 @@ impl Engine {
     pub(super) fn can_stay_on_host(&self, page: Page, device: Device) -> bool {
         self.settings.in_place
             && self.region_of(page).kind == RegionKind::Paged
-            && self.table[page].has_host_page
+            && (self.table[page].has_host_page || self.has_packed_copy(page))
             && self.standing(page, device) == State::Paged
     }
 
@@ -90,7 +90,8 @@ impl Engine {
     pub(super) fn is_used_sparsely(&self, page: Page, device: Device, range: Span) -> bool {
         let pool = &self.pools[device.0];
         range.len() <= self.settings.page_bytes / SPARSE_PARTS
-            && pool.resident >= pool.capacity
+            && pool.used() >= pool.capacity
+            && !pool.slot(page).parked
             && pool.heat(page) < HOT
             && self.can_stay_on_host(page, device)
     }
@@ -112,6 +113,7 @@ impl Engine {
             let (page, share) =
                 (self.table.touch(address >> self.page_shift), self.in_pages(bytes));
             self.pools[device.0].warm(page, share);
+            self.note_request(page, true);
             pages.push(page);
             total += f64::from(share);
         }
@@ -160,11 +162,12 @@ impl Engine {
         supply: &mut dyn Supply,
     ) -> bool {
         let pool = &mut self.pools[device.0];
-        if pool.resident < pool.capacity {
+        if pool.used() < pool.capacity {
             return true;
         }
         while coldest.pop_if(|page| pool.slot(*page).state != State::Paged).is_some() {}
-        let named = pool.victim(true, &[]).filter(|&page| pool.slot(page).state == State::Paged);
+        let named =
+            pool.victim(true, &[]).filter(|&page| pool.slot(page).state != State::Preferred);
         let pool = &self.pools[device.0];
         let bar = |victim: Page| match self.holds_data(self.page_span(victim)) {
             true => HOT.max(MARGIN * pool.heat(victim)),

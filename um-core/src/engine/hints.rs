@@ -99,7 +99,8 @@ impl Engine {
         settled || kind.has_host_pages() && self.is_advised_away(self.page_span(page), device)
     }
 
-    pub(super) fn note_device_use(&mut self, page: Page) {
+    pub(super) fn note_device_use(&mut self, page: Page, by_index: bool) {
+        self.note_request(page, by_index);
         let entry = &mut self.table[page];
         entry.visits = entry.visits.saturating_add(1);
         // Two visits can be one kernel's read fault and its write fault.
@@ -110,6 +111,7 @@ impl Engine {
 
     /// Counts a round trip if the host is about to write `part`, which a device has just written.
     pub(super) fn note_host_use(&mut self, page: Page, part: Span, writes: bool) {
+        self.note_host_request(page);
         let returns = writes && self.devices().any(|device| self.is_dirty(part, device));
         let entry = &mut self.table[page];
         if returns && entry.visits <= 2 {

@@ -23,6 +23,8 @@ pub struct Settings {
     pub peer_copies: bool,
     /// See [`Capabilities::coherent`](crate::backend::Capabilities::coherent).
     pub coherent: bool,
+    /// Whether pages may be packed. That takes one device, and memory that is not coherent.
+    pub pack: bool,
 }
 
 impl Settings {
@@ -36,6 +38,7 @@ impl Settings {
             in_place: true,
             peer_copies: true,
             coherent: false,
+            pack: false,
         }
     }
 }
@@ -153,6 +156,15 @@ pub enum Input {
         ticket: u64,
         /// 0 if it failed.
         value: u64,
+    },
+    /// The outcome of a step that finds a packed size.
+    Packed {
+        /// Names the step.
+        ticket: u64,
+        /// The page's address. It is for replays in which other steps are taken.
+        address: u64,
+        /// The size.
+        bytes: u64,
     },
     /// Lets the pages whose writes to disk failed be tried again.
     RetryWrites,

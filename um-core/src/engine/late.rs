@@ -15,6 +15,7 @@ use crate::policy::Page;
 pub(super) enum Awaited {
     Write(Page),
     Read(Page),
+    Size,
 }
 
 /// An outcome that the engine needs now.
@@ -26,8 +27,19 @@ pub struct Due {
     pub ready_at: u64,
     /// The page that its step is about.
     pub page: Span,
-    /// Whether that step writes to the disk.
-    pub writes: bool,
+    /// What its step does.
+    pub subject: Subject,
+}
+
+/// What an outcome is of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// A write to disk.
+    Write,
+    /// A read from disk.
+    Read,
+    /// A packed size, which is given as [`Input::Packed`].
+    Size,
 }
 
 #[derive(Default)]
@@ -44,6 +56,10 @@ impl Late {
     pub fn expect(&mut self, awaited: Awaited) -> u64 {
         self.next += 1;
         self.awaited.insert(self.next, awaited);
+        self.next
+    }
+
+    pub fn last_ticket(&self) -> u64 {
         self.next
     }
 
@@ -75,16 +91,22 @@ impl Engine {
             return None;
         }
         let ticket = self.late.due.first().copied().or_else(|| self.read_awaited_by(input))?;
-        let (page, writes) = match self.late.awaited[&ticket] {
-            Awaited::Write(page) => (page, true),
-            Awaited::Read(page) => (page, false),
+        let (page, subject) = match self.late.awaited[&ticket] {
+            Awaited::Write(page) => (page, Subject::Write),
+            Awaited::Read(page) => (page, Subject::Read),
+            Awaited::Size => return self.due_size(ticket),
         };
         Some(Due {
             ticket,
             ready_at: self.table[page].ready_at,
             page: self.page_span(page),
-            writes,
+            subject,
         })
+    }
+
+    /// Whether this outcome has yet to be given.
+    pub fn awaits(&self, ticket: u64) -> bool {
+        self.late.awaited.contains_key(&ticket)
     }
 
     /// Whether the last input failed only for now: after the outcomes that are due, it gets further.
@@ -97,6 +119,7 @@ impl Engine {
         match self.late.take(ticket) {
             Some(Awaited::Write(page)) => self.end_write(page, value > 0),
             Some(Awaited::Read(page)) => self.end_read(page, value > 0),
+            Some(Awaited::Size) => return self.learn_size(ticket, value),
             None => {}
         }
         Ok(0)

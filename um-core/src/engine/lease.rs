@@ -74,6 +74,10 @@ impl Engine {
             self.unpin(device, ranges);
             return Err(error);
         }
+        if !by_index {
+            let placed = claims.iter().filter(|claim| claim.placed).map(|claim| claim.page);
+            self.stage_for_lease(placed, ranges, supply);
+        }
         self.provide(device, ranges, &claims, by_index);
         let reads = ranges.iter().any(|(_, access)| *access != Access::Overwrite);
         Ok((fits && reads && !by_index).then_some(claims.len()))
@@ -113,7 +117,7 @@ impl Engine {
                 if slot.listed {
                     continue;
                 }
-                self.note_device_use(page);
+                self.note_device_use(page, by_index);
                 let stays = slot.state != State::Absent
                     && (slot.pins > 0 || always || slot.state == State::Fixed);
                 let frame = slot.state.is_resident()
@@ -173,7 +177,9 @@ impl Engine {
                 && self.slot(claim.page, device).state != State::Staged
                 && !self.region_of(claim.page).kind.has_host_pages()
         });
-        self.clear_host(to_stage.count().saturating_sub(self.pools[device.0].staged.len()))?;
+        let to_stage = to_stage.count().saturating_sub(self.pools[device.0].staged.len());
+        self.make_way(to_stage, supply)?;
+        self.clear_host(to_stage)?;
         // Resident pages that were turned down go first: their frames are counted on.
         for claim in claims.iter_mut().filter(|claim| !claim.frame) {
             let state = self.slot(claim.page, device).state;
@@ -184,7 +190,8 @@ impl Engine {
         }
         for claim in claims {
             let page = claim.page;
-            let state = self.slot(page, device).state;
+            let slot = self.slot(page, device);
+            let state = slot.state;
             self.stats.requests += 1;
             self.conceal(page);
             self.prepare(page, device, supply)?;
@@ -201,7 +208,7 @@ impl Engine {
             let number = self.table[page].number;
             if !by_index {
                 self.pools[device.0]
-                    .call_prefetcher(|ahead| ahead.observe(number, !state.is_resident()));
+                    .call_prefetcher(|ahead| ahead.observe(number, !slot.is_on_device()));
             }
         }
         Ok(())
@@ -210,7 +217,7 @@ impl Engine {
     /// Maps and fills the pages that were placed, and brings the ranges up to date on the others.
     fn provide(&mut self, device: Device, ranges: &Ranges, claims: &Claims, by_index: bool) {
         for &(span, _) in ranges.iter().filter(|(_, access)| *access == Access::Overwrite) {
-            self.content.clear(span);
+            self.erase(span);
         }
         let placed: SmallVec<[Page; 8]> =
             claims.iter().filter(|claim| claim.placed).map(|claim| claim.page).collect();

@@ -37,7 +37,7 @@ impl Walk<'_> {
 impl Lookahead for Walk<'_> {
     fn is_resident(&self, number: u64) -> bool {
         let page = self.engine.table.find(number);
-        page.is_some_and(|page| self.engine.slot(page, self.device).state.is_resident())
+        page.is_some_and(|page| self.engine.slot(page, self.device).is_on_device())
     }
 
     fn expect(&mut self, number: u64) -> bool {
@@ -48,7 +48,7 @@ impl Lookahead for Walk<'_> {
         self.cover = self.cover.saturating_sub(1);
         let page = self.engine.table.find(number);
         let on_its_way = match page.map(|page| (page, self.engine.slot(page, self.device))) {
-            Some((page, slot)) if slot.state.is_resident() => {
+            Some((page, slot)) if slot.is_on_device() => {
                 let repeated = self.keep.last() == Some(&page);
                 self.keep.push(page);
                 slot.prefetched && !repeated
@@ -69,7 +69,7 @@ impl Engine {
     /// Prefetches after a request for `pages` pages. A failure only ends the prefetching.
     pub(super) fn look_ahead(&mut self, device: Device, pages: usize, supply: &mut dyn Supply) {
         let pool = &mut self.pools[device.0];
-        if self.homes == 0 && pool.resident == self.table.len() {
+        if self.homes == 0 && pool.resident + pool.parked == self.table.len() {
             return;
         }
         let Some(reach) = pool.call_prefetcher(|prefetcher| prefetcher.reach()) else { return };
@@ -93,8 +93,12 @@ impl Engine {
         let mut loaded = SmallVec::<[Page; 8]>::new();
         for number in fetch {
             let page = self.table.touch(number);
-            if self.slot(page, device).state != State::Absent {
+            let slot = self.slot(page, device);
+            if slot.state != State::Absent || slot.parked {
                 continue;
+            }
+            if self.head_to_fetch(page).is_some() {
+                if self.prefetch_parked(page, supply) { continue } else { break }
             }
             if !matches!(self.load(page, device, Need::Guess, supply), Ok(true)) {
                 break;

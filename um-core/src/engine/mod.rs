@@ -25,6 +25,7 @@ mod late;
 mod lease;
 mod lookahead;
 mod outbox;
+mod packing;
 mod place;
 mod placement;
 mod pool;
@@ -41,7 +42,7 @@ pub use details::Origins;
 pub use heap::HeapInput;
 pub(crate) use host::over_limit;
 pub use input::{Input, Ranges, RegionKind, Settings, Supply, Unlimited};
-pub use late::Due;
+pub use late::{Due, Subject};
 
 use self::access::{Opened, Users};
 use self::content::Content;
@@ -51,6 +52,7 @@ use self::hints::Hints;
 use self::host::HostPool;
 use self::late::Late;
 use self::outbox::Outbox;
+use self::packing::Packing;
 use self::pool::{Pool, State};
 use self::table::Table;
 use crate::backend::{MAX_DEVICES, RegionId, Span, Step};
@@ -87,6 +89,7 @@ pub struct Engine {
     heap: Heap,
     host: HostPool,
     late: Late,
+    packing: Packing,
     next_frame: u32,
     outbox: Outbox,
     events: Vec<Event>,
@@ -107,6 +110,11 @@ impl Engine {
         }
         if !(1..=MAX_DEVICES).contains(&settings.budgets.len()) {
             return Err(Error::invalid(format!("a manager has 1 to {MAX_DEVICES} devices")));
+        }
+        if settings.pack && (settings.budgets.len() > 1 || settings.coherent) {
+            return Err(Error::invalid(
+                "packing takes one device, and memory that is not coherent",
+            ));
         }
         let mut pools = Vec::new();
         for &budget in &settings.budgets {
@@ -131,6 +139,7 @@ impl Engine {
             heap: Heap::default(),
             host: HostPool::default(),
             late: Late::default(),
+            packing: Packing::new(page_bytes),
             next_frame: 0,
             outbox: Outbox::default(),
             events: Vec::new(),
@@ -165,13 +174,17 @@ impl Engine {
             Input::Heap(ref input) => self.apply_to_heap(input, supply),
             Input::LimitHost { .. } if !supply.has_host_limit() => Ok(0),
             Input::LimitHost { bytes, spill } => self.limit_host(bytes, spill),
-            Input::BorrowHost(bytes) => self.borrow_host(bytes),
+            Input::BorrowHost(bytes) => self.borrow_host(bytes, supply),
             Input::RepayHost(bytes) => self.repay_host(bytes),
             Input::Outcome { ticket, value } => self.take_outcome(ticket, value),
+            Input::Packed { ticket, bytes, .. } => self.learn_size(ticket, bytes),
             Input::RetryWrites => self.retry_writes(),
             Input::Flush(span) => self.flush(span, supply),
         };
         self.end_input(input, &ready_at);
+        if self.settings.pack {
+            self.finish_packing(input, supply);
+        }
         self.report_dirty_pages(input);
         self.pools.iter_mut().for_each(Pool::reconfigure);
         ready_at
@@ -195,7 +208,10 @@ impl Engine {
     /// The counters so far.
     pub fn stats(&self) -> Stats {
         let resident: usize = self.pools.iter().map(|pool| pool.resident).sum();
+        let [bytes_saved_on_device, bytes_saved_on_host] = self.room_saved();
         Stats {
+            bytes_saved_on_device,
+            bytes_saved_on_host,
             resident_bytes: (resident as u64) << self.page_shift,
             policy_errors: self.pools.iter().map(|pool| pool.errors).sum(),
             ..self.stats

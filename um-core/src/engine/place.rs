@@ -11,6 +11,8 @@ pub(super) enum Place {
     Device(Device),
     /// The spill file, or the buffer's writable file. Only the host page is read from it.
     Disk,
+    /// The page's packed copy, on the device or on the host.
+    Packed,
 }
 
 impl From<Location> for Place {
@@ -40,6 +42,7 @@ impl Places {
             Place::Host => 1,
             Place::Device(device) => 2 << device.0,
             Place::Disk => 2 << MAX_DEVICES,
+            Place::Packed => 4 << MAX_DEVICES,
         })
     }
 

@@ -90,7 +90,7 @@ impl Engine {
         let demand = matches!(need, Need::Lease | Need::Fault);
         if state == State::Paged {
             self.introduce(page, device, demand);
-            if demand {
+            if demand && !self.slot(page, device).parked {
                 self.pools[device.0].consult(|policy, _| policy.miss(page));
             }
         }
@@ -103,6 +103,10 @@ impl Engine {
             self.write_back(page, device);
         }
         self.unmap(page, device);
+        if self.slot(page, device).parked {
+            self.thaw(page, frame, state, demand);
+            return Ok(true);
+        }
 
         let pool = &mut self.pools[device.0];
         pool.loads = pool.loads.wrapping_add(1);
@@ -118,23 +122,22 @@ impl Engine {
             );
         }
         self.note_heap_move(page);
+        self.note_frame(page, false);
         let kind = if demand { EventKind::Fault } else { EventKind::Prefetch };
         self.note(kind, device, self.page_span(page));
         Ok(true)
     }
 
-    fn find_frame(
+    /// Makes a spare frame if there is none that suits `page`, and the budget allows one more.
+    pub(super) fn add_frame(
         &mut self,
-        page: Page,
+        page: Option<Page>,
         device: Device,
-        need: Need,
         supply: &mut dyn Supply,
-    ) -> Result<Option<u32>> {
+    ) -> Result<()> {
         let pool = &self.pools[device.0];
-        let number = self.table[page].number;
-        if (pool.spare.is_empty() || pool.spare.is_displaced(number))
-            && pool.frames() < pool.capacity
-        {
+        let displaced = page.is_some_and(|page| pool.spare.is_displaced(self.table[page].number));
+        if (pool.spare.is_empty() || displaced) && pool.frames() < pool.capacity {
             match self.new_frame(device, false, supply) {
                 Ok(id) => {
                     self.pools[device.0].spare.push(id);
@@ -151,31 +154,62 @@ impl Engine {
                 Err(error) => return Err(error),
             }
         }
+        Ok(())
+    }
+
+    fn find_frame(
+        &mut self,
+        page: Page,
+        device: Device,
+        need: Need,
+        supply: &mut dyn Supply,
+    ) -> Result<Option<u32>> {
+        self.add_frame(Some(page), device, supply)?;
         if self.pools[device.0].spare.is_empty()
             && let Some(victim) = self.heap_victim(device, Some(page), need, supply)
         {
             self.evict(victim, device, supply)?;
         }
-        if self.pools[device.0].spare.is_empty() {
+        let urgent = need != Need::Guess;
+        self.squeeze(page, supply);
+        while self.pools[device.0].spare.is_empty() {
             let spared = if need == Need::Lease { &[][..] } else { &self.last_faults };
-            let (pool, urgent) = (&mut self.pools[device.0], need != Need::Guess);
+            let (thaws, pool) = (self.thaws(page), &mut self.pools[device.0]);
             let mut victim = pool.victim(urgent, spared);
             // Faults remap the unified address in any case.
-            if self.last_faults.is_empty() {
+            if self.last_faults.is_empty() && !thaws {
                 victim = victim.and_then(|victim| pool.instead_of(victim, page, urgent));
             }
-            if let Some(victim) = victim {
-                let streamed = pool.is_recent(victim);
-                self.evict(victim, device, supply)?;
-                self.pools[device.0].edit(victim, |slot| slot.streamed = streamed);
+            let streamed = victim.is_some_and(|victim| pool.is_recent(victim));
+            let last_resort =
+                victim.is_none_or(|victim| pool.slot(victim).state == State::Preferred);
+            if urgent && last_resort && self.force_shelf_free(supply)? {
+                break;
             }
+            let Some(victim) = victim else { break };
+            self.evict(victim, device, supply)?;
+            self.pools[device.0].edit(victim, |slot| slot.streamed = streamed);
+            self.settle_shelves();
+            self.squeeze(page, supply);
         }
-        Ok(self.pools[device.0].spare.take(number))
+        Ok(self.pools[device.0].spare.take(self.table[page].number))
+    }
+
+    /// Takes one step towards a spare frame, for no page in particular. Returns whether there was one.
+    pub(super) fn evict_one(&mut self, device: Device, supply: &mut dyn Supply) -> Result<bool> {
+        let victim = self.heap_victim(device, None, Need::Command, supply);
+        match victim.or_else(|| self.pools[device.0].victim(true, &[])) {
+            Some(victim) => self.evict(victim, device, supply)?,
+            None => return self.force_shelf_free(supply),
+        }
+        self.free_spare_shelf();
+        Ok(true)
     }
 
     fn new_frame(&mut self, device: Device, staged: bool, supply: &mut dyn Supply) -> Result<u32> {
         let id = self.next_frame;
         if staged {
+            self.make_way(1, supply)?;
             self.clear_host(1)?;
         }
         supply.frame(Frame { id, device, staged })?;
@@ -201,8 +235,10 @@ impl Engine {
         } else {
             (State::Staged, self.find_staged_frame(device, supply)?)
         };
+        let was_on_device = self.slot(page, device).is_on_device();
+        self.dissolve_copy(page, Location::Host);
         // The host page exists now, so this cannot fail.
-        self.evict(page, device, supply)?;
+        self.evict_plain(page, device, was_on_device, supply)?;
         self.pools[device.0].edit(page, |slot| *slot = Slot { state, frame, ..*slot });
         self.note(EventKind::InPlace, device, self.page_span(page));
         Ok(())
@@ -233,11 +269,24 @@ impl Engine {
         Ok(frame)
     }
 
-    /// Takes a page out of a device's window, pinned or not, and keeps its data.
+    /// Takes a page off a device, pinned or not, and keeps its data.
     pub(super) fn evict(
         &mut self,
         page: Page,
         device: Device,
+        supply: &mut dyn Supply,
+    ) -> Result<()> {
+        let was_on_device = self.slot(page, device).is_on_device();
+        self.send_off(page, supply)?;
+        self.evict_plain(page, device, was_on_device, supply)
+    }
+
+    /// The same for a page that has no packed copy on the device.
+    fn evict_plain(
+        &mut self,
+        page: Page,
+        device: Device,
+        was_on_device: bool,
         supply: &mut dyn Supply,
     ) -> Result<()> {
         let span = self.page_span(page);
@@ -246,7 +295,7 @@ impl Engine {
         }
         self.conceal(page);
         self.write_back(page, device);
-        if self.slot(page, device).state.is_resident() {
+        if was_on_device {
             self.note(EventKind::Evict, device, span);
         }
         self.unmap(page, device);
@@ -255,12 +304,18 @@ impl Engine {
 
     /// Takes a page out of a device's window. The device must hold no data that others lack.
     pub(super) fn unmap(&mut self, page: Page, device: Device) {
+        let thawed = self.is_thawed(page);
         match self.detach(page, device) {
             Some(frame) if frame.staged => {
                 self.host.pages -= 1;
                 self.issue(page, Step::DestroyFrame(frame));
             }
-            Some(frame) => self.pools[device.0].spare.push(frame.id),
+            Some(frame) => {
+                self.pools[device.0].spare.push(frame.id);
+                if thawed {
+                    self.keep_turning_frame();
+                }
+            }
             None => {}
         }
     }
@@ -274,14 +329,17 @@ impl Engine {
         let (span, backing) = (self.page_span(page), self.backing(page, device));
         self.issue(page, Step::Unmap { device, span, backing: vec![backing] });
         self.mark_absent(span, device.into());
+        let parked = self.note_frame_lost(page, slot.frame);
         self.stats.prefetches_wasted += u64::from(slot.prefetched);
         let pool = &mut self.pools[device.0];
         let heat = if slot.state.is_resident() { Default::default() } else { slot.heat };
         pool.edit(page, |slot| {
-            *slot = Slot { state: State::Absent, prefetched: false, heat, ..*slot }
+            *slot = Slot { state: State::Absent, prefetched: false, heat, parked, ..*slot }
         });
-        if slot.state == State::Paged {
-            pool.consult(|policy, _| policy.remove(page));
+        match (slot.state == State::Paged, parked) {
+            (true, false) => _ = pool.consult(|policy, _| policy.remove(page)),
+            (false, true) => _ = pool.consult(|policy, _| policy.insert(page)),
+            _ => {}
         }
         self.note_heap_move(page);
         match backing {

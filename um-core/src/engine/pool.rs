@@ -62,9 +62,21 @@ pub(super) struct Slot {
     pub located: bool,
     /// Whether the policy knows it as dirty, which only a `Paged` page can be.
     pub dirty: bool,
+    /// Whether it is on the device packed, with no frame. The policy then knows of it.
+    pub parked: bool,
 }
 
 impl Slot {
+    /// Whether using it needs nothing from the host.
+    pub fn is_on_device(&self) -> bool {
+        self.state.is_resident() || self.parked
+    }
+
+    /// Whether the policy knows of it.
+    fn is_managed(&self) -> bool {
+        self.state == State::Paged || self.parked
+    }
+
     pub fn is_held(&self) -> bool {
         self.state == State::Fixed || self.state.is_resident() && self.pins > 0
     }
@@ -76,6 +88,9 @@ pub(super) struct Pool {
     /// Frames that exist and have no page.
     pub spare: Spares,
     pub resident: usize,
+    pub parked: usize,
+    /// Frames that hold packed pages, or wait for one to be unpacked.
+    pub for_packing: usize,
     /// Resident pages that cannot be evicted.
     pub held: usize,
     /// Pages that the policy knows as dirty.
@@ -111,6 +126,8 @@ impl Pool {
             capacity: setting.capacity,
             spare: Spares::default(),
             resident: 0,
+            parked: 0,
+            for_packing: 0,
             held: 0,
             dirty: 0,
             staged: BTreeSet::new(),
@@ -137,7 +154,12 @@ impl Pool {
 
     /// Frames that exist.
     pub fn frames(&self) -> usize {
-        self.resident + self.spare.len()
+        self.used() + self.spare.len()
+    }
+
+    /// Those of them that are not spare.
+    pub fn used(&self) -> usize {
+        self.resident + self.for_packing
     }
 
     pub fn depth(&self) -> usize {
@@ -161,7 +183,9 @@ impl Pool {
         slot.dirty &= slot.state == State::Paged;
         let after = *slot;
         self.dirty = self.dirty + usize::from(after.dirty) - usize::from(before.dirty);
-        if (before.state, before.pins > 0) != (after.state, after.pins > 0) {
+        if (before.state, before.pins > 0, before.parked)
+            != (after.state, after.pins > 0, after.parked)
+        {
             self.tally(page, before, false);
             self.tally(page, after, true);
         }
@@ -174,7 +198,8 @@ impl Pool {
         count(&mut self.resident, slot.state.is_resident());
         count(&mut self.held, slot.is_held());
         count(&mut self.paged, slot.state == State::Paged);
-        count(&mut self.paged_and_free, slot.state == State::Paged && slot.pins == 0);
+        count(&mut self.parked, slot.parked);
+        count(&mut self.paged_and_free, slot.is_managed() && slot.pins == 0);
         let set = match slot.state {
             State::Preferred if slot.pins == 0 => &mut self.preferred_and_free,
             State::Staged if slot.pins == 0 => &mut self.staged,
@@ -187,9 +212,10 @@ impl Pool {
         }
     }
 
-    /// Tells the policy how many frames are its own now, if that has changed.
+    /// Tells the policy how many pages it has room for now, if that has changed.
     pub fn reconfigure(&mut self) {
-        let capacity = self.capacity.saturating_sub(self.resident - self.paged).max(1);
+        let capacity =
+            (self.capacity + self.parked).saturating_sub(self.used() - self.paged).max(1);
         let depth = self.wanted_depth.min(self.capacity / 4);
         let setting = Setting { capacity, depth, ..self.setting };
         if setting != self.setting {
@@ -205,7 +231,7 @@ impl Pool {
             self.errors += 1;
             if let Ok(mut lru) = policy::by_name("lru") {
                 lru.configure(self.setting);
-                let paged = self.slots.iter().zip(0..).filter(|(s, _)| s.state == State::Paged);
+                let paged = self.slots.iter().zip(0..).filter(|(slot, _)| slot.is_managed());
                 paged.for_each(|(_, index)| lru.insert(Page::new(index)));
                 drop_quietly(std::mem::replace(&mut self.policy, lru));
             }
@@ -234,18 +260,22 @@ impl Pool {
         }
     }
 
+    /// The test for a page's being out of the pipeline.
+    pub fn idleness(&self) -> impl Fn(&Slot) -> bool + use<> {
+        let (depth, loads, turn) = (self.depth() as u32, self.loads, self.turn);
+        move |slot| {
+            loads.wrapping_sub(slot.loaded_at) >= depth && turn.wrapping_sub(slot.kept_at) > 1
+        }
+    }
+
     /// A page to evict, never one of `spared`. Pages in the pipeline (just loaded, just used or
     /// expected next) go only for an `urgent` need that nothing else can meet.
     pub fn victim(&mut self, urgent: bool, spared: &[Page]) -> Option<Page> {
-        let (depth, loads, turn) = (self.depth() as u32, self.loads, self.turn);
+        let is_idle = self.idleness();
         let free = |page: Page, slot: &Slot| {
-            slot.state == State::Paged && slot.pins == 0 && !spared.contains(&page)
+            slot.is_managed() && slot.pins == 0 && !spared.contains(&page)
         };
-        let idle = |page: Page, slot: &Slot| {
-            free(page, slot)
-                && loads.wrapping_sub(slot.loaded_at) >= depth
-                && turn.wrapping_sub(slot.kept_at) > 1
-        };
+        let idle = |page: Page, slot: &Slot| free(page, slot) && is_idle(slot);
         if self.paged_and_free > 0 {
             if let Some(page) = self.ask(&idle) {
                 return Some(page);

@@ -30,6 +30,10 @@ impl Spares {
         self.frames.push(frame);
     }
 
+    pub fn last(&self) -> Option<u32> {
+        self.frames.last().copied()
+    }
+
     /// Takes the frame that came last.
     pub fn pop(&mut self) -> Option<u32> {
         self.frames.pop().inspect(|frame| _ = self.positions.remove(frame))

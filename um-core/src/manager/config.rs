@@ -8,7 +8,7 @@ use crate::backend::{Backend, Capabilities};
 use crate::engine::{MAX_PAGE_BYTES, Settings};
 use crate::policy::{self, Policy};
 use crate::prefetch::{self, Prefetcher};
-use crate::{Device, Error, Result, SpillFile, format_size};
+use crate::{Device, Error, Pack, Result, SpillFile, format_size};
 
 /// A derived page size leaves the smallest budget at least this many frames, where it can, so that
 /// the frames in flight are a small share of it.
@@ -46,6 +46,7 @@ pub struct Config {
     pub host_limit: u64,
     pub pinned_limit: u64,
     pub spill: Option<SpillFile>,
+    pub pack: Pack,
     pub synchronous: bool,
     pub record: Option<Box<dyn Write + Send + Sync>>,
 }
@@ -64,6 +65,7 @@ impl Default for Config {
             host_limit: u64::MAX,
             pinned_limit: u64::MAX,
             spill: None,
+            pack: Pack::Auto,
             synchronous: false,
             record: None,
         }
@@ -152,6 +154,7 @@ impl Config {
             in_place: abilities.in_place,
             peer_copies: abilities.peer_copies,
             coherent: abilities.coherent,
+            pack: false,
         })
     }
 }

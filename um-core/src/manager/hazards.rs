@@ -79,6 +79,24 @@ impl Hazards {
         self.sweep_if_grown();
     }
 
+    /// Records that a page has got a frame with these last users. Outside the heap they count as
+    /// readers, since a step fills any bytes of the frame before they are used.
+    pub fn inherit(&mut self, page: Span, last_users: &[Fence]) {
+        match self.of_heap(page) {
+            Some(pages) => pages.inherit(page, last_users),
+            None => self.uses.update(page, |uses| {
+                let new = last_users.iter().filter(|user| uses.writer.as_ref() != Some(user));
+                let new: Fences =
+                    new.filter(|user| !uses.readers.contains(user)).cloned().collect();
+                uses.readers.extend(new);
+                // Bytes that no step fills would hand every fence on from frame to frame.
+                if uses.readers.len() >= MANY_READERS {
+                    uses.readers.retain(|reader| !reader.has_passed());
+                }
+            }),
+        }
+    }
+
     /// Records a step that came after `implied`. Readers that ended while it started remain.
     pub fn stepped(&mut self, span: Span, fence: &Fence, implied: &[Fence]) {
         if let Some(pages) = self.of_heap(span) {

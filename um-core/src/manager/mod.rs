@@ -9,6 +9,7 @@ mod heap;
 mod launches;
 mod lifetimes;
 mod mover;
+mod packing;
 mod page_hazards;
 mod recording;
 mod reentry;
@@ -42,7 +43,7 @@ use self::recording::Recording;
 use self::shared::State;
 use self::stock::Stock;
 use self::supply::Memory;
-use crate::backend::{Backend, FaultHandler, Quota, Setup, Stream};
+use crate::backend::{Backend, FaultHandler, Quota, RegionId, Setup, Stream};
 use crate::disk::Disk;
 use crate::engine::{Engine, Input};
 use crate::record::Header;
@@ -67,15 +68,8 @@ struct Owner {
 impl Manager {
     #[doc(hidden)]
     pub fn new(mut backend: Box<dyn Backend>, mut config: Config) -> Result<Self> {
-        let settings = config.settings(&*backend)?;
-        let engine = Engine::new(settings.clone(), || config.advisers())?;
+        let mut settings = config.settings(&*backend)?;
         let page_bytes = settings.page_bytes;
-        let header = Header {
-            settings,
-            backend: backend.name().into(),
-            policy: config.policy.name.chars().take(256).collect(),
-            prefetch: config.prefetch.name.chars().take(256).collect(),
-        };
         let relay = Arc::new(Relay::default());
         let pinned = Arc::new(Quota::within(config.pinned_limit, Arc::downgrade(&relay) as _));
         backend.start(Setup {
@@ -84,11 +78,21 @@ impl Manager {
             synchronous: config.synchronous,
             faults: Arc::downgrade(&relay) as Weak<dyn FaultHandler>,
         })?;
+        let shelves = packing::start(config.pack, &settings, &mut *backend)?;
+        settings.pack = shelves.is_some();
+        let engine = Engine::new(settings.clone(), || config.advisers())?;
+        let header = Header {
+            settings,
+            backend: backend.name().into(),
+            policy: config.policy.name.chars().take(256).collect(),
+            prefetch: config.prefetch.name.chars().take(256).collect(),
+        };
         let recording = Recording::start(config.record.take().map(|out| out as _), &header)?;
 
         let backend: Arc<dyn Backend> = backend.into();
         let abilities = backend.capabilities();
         let stock = Stock::new(backend.clone(), page_bytes, config.host_limit);
+        shelves.into_iter().for_each(|address| stock.add_region(RegionId::SHELVES, address));
         let limit = Input::LimitHost { bytes: config.host_limit, spill: config.spill.is_some() };
         let disk = Disk::new(page_bytes, config.spill);
         let (memory, health) = (Arc::new(Memory { stock, pinned, disk }), Arc::<Health>::default());

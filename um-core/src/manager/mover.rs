@@ -47,6 +47,12 @@ struct Queue {
     hazards: Hazards,
     /// The last users of each unmapped frame.
     frames: FxHashMap<u32, Fences>,
+    /// Whether there has been a shelf, so that frames may be filled by unpacking.
+    packs: bool,
+    /// Whether the back end ends each step before the next, having waited for its fences.
+    steps_wait: bool,
+    /// The fence after which each awaited size is known.
+    sizes: FxHashMap<u64, Fence>,
     files: FxHashSet<RegionId>,
     /// Copies from those files whose outcome nobody has checked, for each device.
     file_reads: FxHashMap<Device, SpanMap<Option<Fence>>>,
@@ -66,7 +72,9 @@ impl Mover {
         health: Arc<Health>,
         page_bytes: u64,
     ) -> Self {
-        let (queue, progress, work) = Default::default();
+        let queue =
+            Mutex::new(Queue { steps_wait: backend.capabilities().faults, ..Queue::default() });
+        let (progress, work) = Default::default();
         Self { backend, memory, health, page_bytes, queue, progress, work }
     }
 
@@ -145,7 +153,7 @@ impl Mover {
 
     fn run_next(&self, queue: &mut MutexGuard<'_, Queue>) -> Result<()> {
         let Some(step) = queue.steps.pop_front() else { return Ok(()) };
-        queue.hand_frames_to_heap(&step, self.page_bytes);
+        queue.hand_frames_over(&step, self.page_bytes);
         let after = queue.fences_before(&step);
         // Gathered now: by the time an unmapping has run, its bytes may have other users.
         let per_frame: Vec<(u32, Fences)> = match &step {
@@ -184,6 +192,16 @@ impl Mover {
                 return Ok(None);
             }
             Step::Disk(ref step) => return self.start_on_disk(step, after).map(|()| None),
+            Step::Packing(ref step) => {
+                for span in step.host_spans() {
+                    self.memory.disk.wait(span);
+                    self.memory.stock.bind(span, &mut after)?;
+                }
+                let packer = self.backend.packer();
+                return packer
+                    .ok_or_else(|| Error::invalid("nothing packs"))?
+                    .execute(step, &after);
+            }
             Step::Copy { span, to: Location::Host, .. }
             | Step::Zero { span, at: Location::Host } => {
                 self.memory.disk.wait(span);
@@ -246,6 +264,14 @@ impl Mover {
         self.memory.stock.make_mappable(page, &users)
     }
 
+    pub fn fence_of_size(&self, ticket: u64) -> Option<Fence> {
+        self.queue.lock().sizes.get(&ticket).cloned()
+    }
+
+    pub fn forget_size(&self, ticket: u64) {
+        self.queue.lock().sizes.remove(&ticket);
+    }
+
     /// Notes that copies from this region's home can fail.
     pub fn add_file(&self, region: RegionId) {
         self.queue.lock().files.insert(region);
@@ -277,14 +303,15 @@ impl Mover {
 
 impl Queue {
     /// A heap's page is often used with no copy or zeroing first, so it takes over its frame's last
-    /// users. The copy streams are then not held back for a page that they do not fill.
-    fn hand_frames_to_heap(&mut self, step: &Step, page_bytes: u64) {
-        if let Step::Map { span, ref backing, .. } = *step
-            && let Some(pages) = self.hazards.of_heap(span)
-        {
+    /// users. The copy streams are then not held back for a page that they do not fill. So does any
+    /// page once pages are unpacked, which is done on another stream.
+    fn hand_frames_over(&mut self, step: &Step, page_bytes: u64) {
+        let Step::Map { span, ref backing, .. } = *step else { return };
+        self.packs |= span.region() == RegionId::SHELVES && !self.steps_wait;
+        if self.packs || self.hazards.of_heap(span).is_some() {
             for (id, page) in frame_ids(backing).zip(span.split(page_bytes)) {
                 let last_users = id.and_then(|id| self.frames.remove(&id));
-                pages.inherit(page, &last_users.unwrap_or_default());
+                self.hazards.inherit(page, &last_users.unwrap_or_default());
             }
         }
     }
@@ -301,6 +328,12 @@ impl Queue {
             | Step::Zero { span, .. }
             | Step::Discard { span }
             | Step::ReleaseHost(span) => self.hazards.all(*span),
+            Step::Packing(step) => {
+                let mut fences: Fences =
+                    step.spans().into_iter().flat_map(|span| self.hazards.all(span)).collect();
+                fences.dedup();
+                fences
+            }
             Step::Disk(DiskStep::Read(transfer) | DiskStep::Write(transfer)) => {
                 self.hazards.all(transfer.page)
             }
@@ -315,6 +348,11 @@ impl Queue {
         match *step {
             Step::Map { ref backing, .. } => {
                 frame_ids(backing).flatten().for_each(|id| drop(self.frames.remove(&id)));
+            }
+            Step::Packing(ref step) => {
+                let Some(fence) = fence else { return };
+                step.spans().into_iter().for_each(|span| self.hazards.stepped(span, &fence, after));
+                self.sizes.extend(step.ticket().zip(Some(fence)));
             }
             Step::DestroyFrame(frame) => drop(self.frames.remove(&frame.id)),
             Step::Copy { span, .. } | Step::Zero { span, .. } | Step::Discard { span } => {

@@ -6,7 +6,7 @@ use super::access::Relay;
 use super::allocator::Region;
 use super::shared::{Locked, Shared};
 use crate::backend::{Lender, Span};
-use crate::engine::Input;
+use crate::engine::{Input, Subject};
 use crate::{Error, ErrorKind, Manager, Result};
 
 /// The last errors of the disk. The engine knows only that a read or a write has failed.
@@ -98,13 +98,17 @@ impl Shared {
     fn take_outcomes(&self, state: &mut Locked<'_>, input: &Input) -> Result<()> {
         while let Some(due) = state.engine.due_before(input) {
             self.drive(state, due.ready_at)?;
+            if due.subject == Subject::Size {
+                self.take_size(state, due)?;
+                continue;
+            }
             let wait = || self.stopwatch.time(|| self.memory.disk.outcome(due.page));
             let outcome = self.unlocked(state, wait);
             self.health.check()?;
             if let Err(error) = &outcome {
                 tracing::warn!(%error, "a page stays where it was");
                 let DiskErrors { read, write } = &mut state.disk_errors;
-                *(if due.writes { write } else { read }) = Some(error.clone());
+                *(if due.subject == Subject::Write { write } else { read }) = Some(error.clone());
             }
             self.apply(
                 state,

@@ -256,7 +256,8 @@ impl Stock {
             if !slots.bound.contains_key(&page.start) {
                 self.attach(&mut slots, page)?;
             }
-            let may_be_viewed = slots.heap != Some(page.region());
+            let may_be_viewed =
+                ![slots.heap, Some(RegionId::SHELVES)].contains(&Some(page.region()));
             let Some(slot) = slots.bound.get_mut(&page.start) else { continue };
             slot.earlier_users.retain(|user| !user.has_passed());
             after.extend(slot.earlier_users.iter().cloned());

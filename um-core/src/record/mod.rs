@@ -7,7 +7,7 @@
 //! *name* is a length and that many bytes of UTF-8.
 //!
 //! The file starts with the 8 bytes `\x89UMTRACE`, the version, the page size, the depth, the seed,
-//! capability bits (1 in place, 2 peer copies, 4 coherent), the number of devices and a budget for
+//! capability bits (1 in place, 2 peer copies, 4 coherent, 8 packing), the number of devices and a budget for
 //! each, and the names of the back end, the policy and the prefetcher. Records follow, each a tag
 //! and its fields:
 //!
@@ -35,6 +35,7 @@
 //! | 20 | flush | span |
 //! | 21 | reserve for a writable file | region, bytes, 1 if it is new or 0 |
 //! | 30 | open by index | as open; then a count, and a span of length 0 and the bytes asked of its page for each |
+//! | 31 | packed size | the step's ticket, a span of length 0 for its page, bytes |
 //! | 32 | heap begins | region, host limit, 1 if planned or 0 |
 //! | 33, 34, 35 | heap allocate, free, pin | span |
 //! | 36 | launch | key as 8 little-endian bytes, count, then a span and an access for each |
@@ -85,6 +86,7 @@ mod tag {
     pub const FLUSH: u64 = 20;
     pub const RESERVE_FILE: u64 = 21;
     pub const OPEN_ROWS: u64 = 30;
+    pub const PACKED: u64 = 31;
     pub const HEAP_BEGIN: u64 = 32;
     pub const HEAP_ALLOCATE: u64 = 33;
     pub const HEAP_FREE: u64 = 34;

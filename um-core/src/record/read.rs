@@ -94,7 +94,7 @@ impl<R: BufRead> Decoder<R> {
             ))));
         }
         let (page_bytes, depth, seed) = (self.number()?, self.number()? as usize, self.number()?);
-        let abilities = self.below(8, "set of capabilities")?;
+        let abilities = self.below(if version == 1 { 8 } else { 16 }, "set of capabilities")?;
         let devices = self.below(MAX_DEVICES as u64 + 1, "number of devices")?;
         let settings = Settings {
             page_bytes,
@@ -104,6 +104,7 @@ impl<R: BufRead> Decoder<R> {
             in_place: abilities & 1 != 0,
             peer_copies: abilities & 2 != 0,
             coherent: abilities & 4 != 0,
+            pack: abilities & 8 != 0,
         };
         Ok(Header { settings, backend: self.name()?, policy: self.name()?, prefetch: self.name()? })
     }
@@ -178,6 +179,11 @@ impl<R: BufRead> Decoder<R> {
             tag::BORROW_HOST => Input::BorrowHost(self.number()?),
             tag::REPAY_HOST => Input::RepayHost(self.number()?),
             tag::OUTCOME => Input::Outcome { ticket: self.number()?, value: self.number()? },
+            tag::PACKED => Input::Packed {
+                ticket: self.number()?,
+                address: self.span()?.start,
+                bytes: self.number()?,
+            },
             tag::RETRY_WRITES => Input::RetryWrites,
             tag::FLUSH => Input::Flush(self.span()?),
             tag::RESERVE_FILE => {

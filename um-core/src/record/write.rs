@@ -25,7 +25,8 @@ impl<W: Write> Writer<W> {
         let settings = &header.settings;
         let abilities = u64::from(settings.in_place)
             | u64::from(settings.peer_copies) << 1
-            | u64::from(settings.coherent) << 2;
+            | u64::from(settings.coherent) << 2
+            | u64::from(settings.pack) << 3;
         let devices = settings.budgets.len() as u64;
         let depth = settings.depth as u64;
         writer.numbers(&[VERSION, settings.page_bytes, depth, settings.seed, abilities, devices]);
@@ -132,6 +133,11 @@ impl<W: Write> Writer<W> {
             Input::BorrowHost(bytes) => self.numbers(&[tag::BORROW_HOST, bytes]),
             Input::RepayHost(bytes) => self.numbers(&[tag::REPAY_HOST, bytes]),
             Input::Outcome { ticket, value } => self.numbers(&[tag::OUTCOME, ticket, value]),
+            Input::Packed { ticket, address, bytes } => {
+                self.numbers(&[tag::PACKED, ticket]);
+                self.span(Span { start: address, end: address });
+                self.numbers(&[bytes]);
+            }
             Input::RetryWrites => self.numbers(&[tag::RETRY_WRITES]),
             Input::Flush(span) => self.spanned(tag::FLUSH, span, &[]),
             Input::Invalidate(span, device) => {

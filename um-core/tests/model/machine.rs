@@ -21,6 +21,7 @@ pub struct Machine {
     pub peer_copies: bool,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
+    pub codec: crate::packing::Codec,
     /// The spill file and the writable file, by address.
     pub disk: HashMap<u64, u8>,
     /// Whether each page's last read or write succeeded.
@@ -97,7 +98,7 @@ impl Machine {
     }
 
     /// Whether a step's end is real device memory. It must not be a page in place.
-    fn on_card(&self, at: Location, address: u64) -> bool {
+    pub fn on_card(&self, at: Location, address: u64) -> bool {
         match self.backing(at, address) {
             Backing::Frame(frame) => !frame.staged,
             Backing::Host => {
@@ -148,6 +149,7 @@ impl Machine {
                     *self.byte(at, address) = 0;
                 }
             }
+            Step::Packing(step) => self.run_packing(*step),
             Step::Discard { .. } => unreachable!("this machine is not coherent"),
             Step::Regrant { device, span, .. } => assert!(self.is_mapped(device, span.start)),
             Step::Expose { span, backing, to, writable } => {

@@ -5,6 +5,7 @@
 
 mod heap;
 mod machine;
+mod packing;
 
 use std::collections::HashMap;
 
@@ -12,10 +13,10 @@ use machine::{Machine, PAGE};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use um_core::backend::{Backing, Fault, RegionId, Span};
-use um_core::engine::{Engine, Input, Ranges, RegionKind, Settings};
+use um_core::engine::{Engine, Input, Ranges, RegionKind, Settings, Subject};
 use um_core::policy::{self, Page, Policy};
 use um_core::record::{Header, Reader, Refusal, Writer};
-use um_core::{Access, Advice, Device, ErrorKind, Location, Result, prefetch};
+use um_core::{Access, Advice, Device, ErrorKind, Location, Result, Stats, prefetch};
 
 const REGION_BYTES: u64 = 9 * PAGE + 5;
 const KINDS: [RegionKind; 6] = [
@@ -231,9 +232,15 @@ impl World {
     fn apply(&mut self, input: Input) -> Result<()> {
         for _ in 0..200 {
             while let Some(due) = self.engine.due_before(&input) {
-                let value = self.machine.outcomes[&due.page.start].into();
+                let (ticket, address, machine) = (due.ticket, due.page.start, &self.machine);
+                let outcome = match due.subject {
+                    Subject::Size => {
+                        Input::Packed { ticket, address, bytes: machine.codec.sizes[&ticket] }
+                    }
+                    _ => Input::Outcome { ticket, value: machine.outcomes[&address].into() },
+                };
                 let planned = self.machine.refuse;
-                self.apply_once(Input::Outcome { ticket: due.ticket, value }).unwrap();
+                self.apply_once(outcome).unwrap();
                 self.machine.refuse = planned;
             }
             let outcome = self.apply_once(input.clone());
@@ -254,7 +261,7 @@ impl World {
         }
         self.machine.refuse = None;
         self.engine.steps().for_each(|step| self.machine.run(step));
-        for device in [Device(0), Device(1)] {
+        for device in (0..self.engine.settings().budgets.len()).map(Device) {
             assert!(self.machine.frames_on(device) * PAGE <= self.engine.budget(device).unwrap());
         }
         assert!(self.machine.pages_on_host() <= self.host_limit);
@@ -460,8 +467,9 @@ impl World {
         }
         let stats = self.engine.stats();
         assert!(self.machine.holds_nothing() && stats.resident_bytes == 0);
-        assert_eq!(stats.bytes_to_device, self.machine.bytes_to_device);
-        assert_eq!(stats.bytes_to_host, self.machine.bytes_to_host);
+        // The machine counts only plain copies.
+        let copied = [self.machine.bytes_to_device, self.machine.bytes_to_host];
+        assert!(stats.packs > 0 || copied == [stats.bytes_to_device, stats.bytes_to_host]);
 
         let recording = self.recording.finish().unwrap();
         let mut replay = case.engine();
@@ -519,15 +527,40 @@ fn a_programs_launches_see_its_bytes_within_both_limits_and_a_replay_agrees() {
     check_all(heap::case(), |case| heap::play(&case));
 }
 
-#[test]
-fn every_holder_sees_the_models_bytes_within_the_budget_and_a_replay_agrees() {
-    check_all(case(), |case| {
+fn run_cases(cases: impl Strategy<Value = Case>, note: impl Fn(Stats)) {
+    check_all(cases, |case| {
         let mut world = World::new(&case);
         for (op, refusal) in case.ops.clone() {
             world.machine.refuse = refusal;
             world.run(op, case.faults);
             world.check();
         }
+        note(world.engine.stats());
         world.finish(&case);
     });
+}
+
+#[test]
+fn every_holder_sees_the_models_bytes_within_the_budget_and_a_replay_agrees() {
+    run_cases(case(), drop);
+}
+
+#[test]
+fn the_same_holds_for_packed_pages() {
+    let sweep = |access| {
+        let pages = (0..3).flat_map(|region| RegionId(region).span(0, REGION_BYTES).split(PAGE));
+        let lease = move |page| Op::Open(Device(0).into(), vec![(page, access)]);
+        pages.flat_map(move |page| [lease(page), Op::Use(0, true)]).map(|op| (op, None))
+    };
+    let packed = (case(), 12..50u64).prop_map(move |(mut case, host_limit)| {
+        (case.settings.pack, case.host_limit) = (true, case.host_limit.max(host_limit));
+        case.settings.budgets.truncate(1);
+        let sweeps = [Access::Write, Access::Read].into_iter().cycle().map(sweep);
+        let turns = sweeps.zip(case.ops.chunks(40));
+        case.ops = turns.flat_map(|(sweep, ops)| sweep.chain(ops.iter().cloned())).collect();
+        case
+    });
+    let unpacks = std::cell::Cell::new(0);
+    run_cases(packed, |stats| unpacks.set(unpacks.get() + stats.unpacks));
+    assert!(unpacks.get() > 1000, "{unpacks:?}");
 }

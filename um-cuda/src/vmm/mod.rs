@@ -3,6 +3,7 @@
 
 mod host;
 mod memory;
+mod packing;
 mod slot;
 mod steps;
 mod window;
@@ -14,13 +15,14 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use um_core::backend::{
-    Addresses, Backend, Capabilities, Fence, Frame, Home, HostSlots, RegionId, Setup, Span, Step,
-    Stream,
+    Addresses, Backend, Capabilities, Fence, Frame, Home, HostSlots, Packer, RegionId, Setup, Span,
+    Step, Stream,
 };
 use um_core::{Device, Error, ErrorKind, Result};
 
 use self::host::HostPages;
 use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node};
+use self::packing::Codec;
 use self::slot::{Gallery, Maker};
 use self::window::Windows;
 use crate::context::{Current, Gpus};
@@ -39,6 +41,7 @@ pub struct CudaBackend {
     host: HostPages,
     links: Vec<Link>,
     homes: Option<Homes>,
+    codec: Option<Codec>,
     page_bytes: u64,
     synchronous: bool,
     granularity: u64,
@@ -115,6 +118,7 @@ impl CudaBackend {
             host: HostPages::default(),
             links: Vec::new(),
             homes: None,
+            codec: None,
             page_bytes: 0,
             synchronous: false,
             granularity: unit.max(host_unit.unwrap_or(0)).next_power_of_two(),
@@ -182,6 +186,15 @@ unsafe impl Backend for CudaBackend {
             });
         }
         Ok(())
+    }
+
+    fn start_packing(&mut self) -> Result<()> {
+        self.codec = Some(Codec::load(self.gpus.get(Device(0)))?);
+        Ok(())
+    }
+
+    fn packer(&self) -> Option<&dyn Packer> {
+        Some(self)
     }
 
     fn check_process(&self) -> Result<()> {
@@ -308,6 +321,9 @@ impl Drop for CudaBackend {
     fn drop(&mut self) {
         let _current = self.enter();
         // The manager has waited for every lease, so only our own copies can be under way.
+        for lane in self.codec.iter().flat_map(|codec| [&codec.packing, &codec.unpacking]) {
+            let _ = twice(|| lane.synchronize());
+        }
         for link in &self.links {
             for lane in link.inward.iter().chain([&link.outward]) {
                 let _ = twice(|| lane.synchronize());

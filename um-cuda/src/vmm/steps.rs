@@ -61,6 +61,7 @@ impl CudaBackend {
             }
             Step::DestroyFrame(frame) => self.destroy_frame(frame, after).map(|()| None),
             Step::Discard { .. }
+            | Step::Packing(_)
             | Step::Regrant { .. }
             | Step::Expose { .. }
             | Step::Conceal { .. }
@@ -85,6 +86,7 @@ impl CudaBackend {
                 })
             }
             Step::Unmap { .. } => !self.synchronous,
+            Step::Packing(_) => true,
             Step::Copy { span, .. } => match &self.region(span)?.host {
                 HostSide::Pages(_) => true,
                 HostSide::Outer(home) => home.is_registered(),

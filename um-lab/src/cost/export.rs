@@ -15,6 +15,8 @@ pub(super) enum Track {
     Kernels(Device),
     Inward(Device),
     Outward(Device),
+    Packing,
+    Unpacking,
 }
 
 impl Track {
@@ -26,6 +28,8 @@ impl Track {
             Self::Kernels(device) => (device.0 + 1, 1, "kernels"),
             Self::Inward(device) => (device.0 + 1, 2, "to the device"),
             Self::Outward(device) => (device.0 + 1, 3, "to the host"),
+            Self::Packing => (1, 4, "packing"),
+            Self::Unpacking => (1, 5, "unpacking"),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod export;
 mod lane;
+mod packing;
 mod timeline;
 
 use std::path::Path;

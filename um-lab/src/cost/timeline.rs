@@ -21,6 +21,7 @@ use um_core::{Access, Device, EventKind, Location};
 use super::CostModel;
 use super::export::{Export, Track};
 use super::lane::Lane;
+use super::packing::Codec;
 use crate::program::Program;
 
 /// Mapping host memory for a GPU costs by its size: 0.65 ms for 32 MiB on an H200.
@@ -42,11 +43,11 @@ pub(crate) enum Pace {
 
 /// A page in one device's window.
 #[derive(Clone, Copy, Default)]
-struct Mapping {
+pub(super) struct Mapping {
     /// When its memory may be used: its last owner is done, and its data has arrived.
-    ready: f64,
+    pub ready: f64,
     /// When the last kernel or write-back that uses it ends.
-    used: f64,
+    pub used: f64,
     /// What is mapped, or was last.
     memory: Option<Backing>,
     /// While a program's remap is put off: what is still mapped, and when that is idle.
@@ -60,27 +61,28 @@ impl Mapping {
 }
 
 #[derive(Clone, Default)]
-struct Card {
-    stream: f64,
-    inward: Lane,
-    outward: Lane,
+pub(super) struct Card {
+    pub stream: f64,
+    pub inward: Lane,
+    pub outward: Lane,
     pages: FxHashMap<u64, Mapping>,
 }
 
 pub(crate) struct Timeline<'a> {
-    cost: CostModel,
+    pub(super) cost: CostModel,
     pace: Pace,
-    page_bytes: u64,
+    pub(super) page_bytes: u64,
     host: f64,
-    mover: f64,
+    pub(super) mover: f64,
     /// How many steps the mover has started.
     steps: u64,
     pub remaps: u64,
-    cards: Vec<Card>,
+    pub(super) cards: Vec<Card>,
     /// When each unmapped frame may be reused.
     frames: FxHashMap<u32, f64>,
     /// When the host's copy of each page that was written back is complete.
-    saved: FxHashMap<u64, f64>,
+    pub(super) saved: FxHashMap<u64, f64>,
+    pub(super) codec: Codec,
     leases: FxHashMap<u64, (Device, Ranges)>,
     /// Whether a lease was opened since the last launch. Leases that end together share one.
     launch_due: bool,
@@ -118,6 +120,7 @@ impl<'a> Timeline<'a> {
             cards: vec![Card::default(); engine.settings().budgets.len()],
             frames: FxHashMap::default(),
             saved: FxHashMap::default(),
+            codec: Codec::default(),
             leases: FxHashMap::default(),
             launch_due: false,
             program: program.map(|program| Launches {
@@ -160,6 +163,9 @@ impl<'a> Timeline<'a> {
         match (input, &mut self.program) {
             (Input::Heap(HeapInput::Launch { uses, .. }), Some(launches)) => {
                 launches.open = Ranges::from_slice(uses);
+            }
+            (Input::Packed { ticket, .. }, _) => {
+                self.host = self.codec.sizes.remove(ticket).into_iter().fold(self.host, f64::max);
             }
             // The steps of a launch's end follow its kernel.
             (Input::Heap(HeapInput::End), _) => self.launch(),
@@ -213,17 +219,17 @@ impl<'a> Timeline<'a> {
         first..if span.is_empty() { first } else { span.end.div_ceil(self.page_bytes) }
     }
 
-    fn mapping(&mut self, device: Device, page: u64) -> &mut Mapping {
+    pub(super) fn mapping(&mut self, device: Device, page: u64) -> &mut Mapping {
         self.cards[device.0].pages.entry(page).or_default()
     }
 
     /// When nothing more is under way on the device for these pages.
-    fn idle(&self, device: Device, span: Span) -> f64 {
+    pub(super) fn idle(&self, device: Device, span: Span) -> f64 {
         let mappings = self.pages(span).filter_map(|page| self.cards[device.0].pages.get(&page));
         mappings.map(|mapping| mapping.ready.max(mapping.used)).fold(0.0, f64::max)
     }
 
-    fn note(&mut self, track: Track, name: &'static str, time: Range<f64>, span: Span) {
+    pub(super) fn note(&mut self, track: Track, name: &'static str, time: Range<f64>, span: Span) {
         if let Some(export) = &mut self.export {
             export.slice(track, name, time, span);
         }
@@ -251,6 +257,7 @@ impl<'a> Timeline<'a> {
             Step::Copy { span, from: Location::Device(device), .. } => {
                 self.write_back(device, span)
             }
+            Step::Packing(ref step) => self.pack_step(step),
             Step::DestroyFrame(frame) => _ = self.frames.remove(&frame.id),
             _ => {}
         }

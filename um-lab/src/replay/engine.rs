@@ -1,12 +1,14 @@
 //! Replay through the real engine: for recordings, and for any trace with prefetch or depth.
 
 use rustc_hash::FxHashSet;
+use um_core::backend::can_pack;
 use um_core::engine::{Engine, HeapInput, Input, Settings, Unlimited};
 use um_core::policy::Policy;
 use um_core::record::Header;
 use um_core::{Device, Error, ErrorKind, EventKind, Result};
 
 use super::run::{Factory, Run, Watch};
+use super::sizes::Sizes;
 use crate::belady::Oracle;
 use crate::cost::{Pace, Timeline};
 use crate::outcome::Counts;
@@ -38,14 +40,23 @@ pub(super) fn play(
     }
     (settings.page_bytes, settings.depth, settings.seed) =
         (common.page_bytes, common.depth, common.seed);
+    let packs = common.pack_ratio.map_or(settings.pack, |ratio| ratio < 1.0);
+    settings.pack =
+        packs && settings.budgets.len() == 1 && !settings.coherent && can_pack(common.page_bytes);
     // The machine's refusals are numbered by the engine's requests, so they fit no other run.
     let same_room = recorded
         .is_some_and(|header| own_budget && header.settings.page_bytes == settings.page_bytes);
     let as_recorded = recorded.is_some_and(|header| {
         header.settings == settings
+            && (common.pack_ratio.is_none() || !settings.pack)
             && header.policy.eq_ignore_ascii_case(&run.policy.name)
             && header.prefetch.eq_ignore_ascii_case(&common.prefetch.name)
     });
+
+    let recorded_page_bytes = recorded.map_or(1, |header| header.settings.page_bytes);
+    let sizes = (settings.pack && !as_recorded)
+        .then(|| Sizes::of(script, recorded_page_bytes, common.pack_ratio));
+    let mut sizes = sizes.transpose()?;
 
     let mut devices = (0..).map(Device);
     let mut engine = Engine::new(settings, || {
@@ -82,7 +93,13 @@ pub(super) fn play(
         {
             uncounted = Some(counts(&engine, &timeline));
         }
-        if own_budget || !matches!(input, Input::SetBudget(..)) {
+        if let (Some(sizes), &Input::Packed { address, bytes, .. }) = (&mut sizes, input) {
+            sizes.note(address, bytes);
+        } else if own_budget || !matches!(input, Input::SetBudget(..)) {
+            while let Some(size) = sizes.as_ref().and_then(|sizes| sizes.due(&engine, input)) {
+                let answer = engine.apply(&size, &mut Unlimited);
+                timeline.play(&size, answer.ok(), &mut engine);
+            }
             let answer = match as_recorded {
                 true => engine.apply(input, &mut record.supply()),
                 false => engine.apply(input, &mut Unlimited),

@@ -15,6 +15,7 @@ mod recording;
 mod requests;
 mod run;
 mod settings;
+mod sizes;
 mod spool;
 mod study;
 #[cfg(test)]

@@ -167,6 +167,11 @@ impl Plan {
                 "the depth must be at most {MAX_DEPTH}, not {depth}"
             )));
         }
+        if let Some(ratio) = replay.pack_ratio.filter(|ratio| !(*ratio > 0.0 && *ratio <= 1.0)) {
+            return Err(Error::invalid(format!(
+                "the pack ratio must be above 0 and at most 1, such as 0.705 for bf16, not {ratio}"
+            )));
+        }
         let not_built_in = |what: &str, name: &str, flag: &str| {
             Error::invalid(format!(
                 "it was recorded with the {what} {name:?}, which is not built in; choose one with {flag}"
@@ -214,6 +219,7 @@ impl Plan {
                 page_bytes,
                 prefetch,
                 depth,
+                pack_ratio: replay.pack_ratio,
                 seed,
                 warm_up,
                 cost: replay.cost.clone(),

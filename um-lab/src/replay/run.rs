@@ -77,6 +77,7 @@ pub(super) struct Common {
     pub page_bytes: u64,
     pub prefetch: Prefetch,
     pub depth: usize,
+    pub pack_ratio: Option<f64>,
     pub seed: u64,
     /// How many requests are left out of the counts.
     pub warm_up: u64,
@@ -86,7 +87,9 @@ pub(super) struct Common {
 impl Common {
     /// Whether pages move only when they are requested.
     pub fn is_plain_demand(&self) -> bool {
-        self.prefetch.name == "none" && self.depth == 0
+        self.prefetch.name == "none"
+            && self.depth == 0
+            && self.pack_ratio.is_none_or(|ratio| ratio == 1.0)
     }
 
     /// Fails if the warm-up took every request.

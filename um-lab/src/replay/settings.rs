@@ -28,6 +28,7 @@ pub struct Replay {
     pub(super) prefetch: Option<Result<Prefetch>>,
     pub(super) page_bytes: Option<u64>,
     pub(super) depth: Option<usize>,
+    pub(super) pack_ratio: Option<f64>,
     pub(super) seed: Option<u64>,
     pub(super) warm_up: Option<WarmUp>,
     pub(super) cost: CostModel,
@@ -111,6 +112,13 @@ impl Replay {
     /// Sets the pipeline depth.
     pub fn depth(mut self, depth: usize) -> Self {
         self.depth = Some(depth);
+        self
+    }
+
+    /// Takes every page to pack to this share of its size, such as 0.705 for bf16 or 0.853 for fp32;
+    /// 1 turns packing off. By default a recording has its own sizes, and nothing else packs.
+    pub fn pack_ratio(mut self, ratio: f64) -> Self {
+        self.pack_ratio = Some(ratio);
         self
     }
 

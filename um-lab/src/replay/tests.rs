@@ -36,8 +36,15 @@ fn the_thin_loop_and_the_engine_agree_on_counts_and_time() {
     let workload = Workload::Requests(requests);
     let player = Player::new(&workload, None);
     let prefetch = Prefetch::built_in("none").unwrap();
-    let common =
-        Common { page_bytes, prefetch, depth: 0, seed: 7, warm_up: 100, cost: CostModel::h200() };
+    let common = Common {
+        page_bytes,
+        prefetch,
+        depth: 0,
+        pack_ratio: None,
+        seed: 7,
+        warm_up: 100,
+        cost: CostModel::h200(),
+    };
     for name in policy::names().chain(["belady"]) {
         for capacity in [1, 9, 30] {
             let run =

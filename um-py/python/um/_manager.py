@@ -44,8 +44,9 @@ class Tenant(Protocol):
 class Manager:
     """A budget on one or more devices, and the arrays and models that share it.
 
-    Sizes are bytes, or text such as "10GiB". `backend`, `budget`, `record` and `synchronous`
-    default to the variables UM_BACKEND, UM_BUDGET, UM_RECORD and UM_SYNCHRONOUS.
+    Sizes are bytes, or text such as "10GiB". `backend`, `budget`, `pack`, `record` and
+    `synchronous` default to the variables UM_BACKEND, UM_BUDGET, UM_PACK, UM_RECORD and
+    UM_SYNCHRONOUS.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Manager:
         seed: int = 0,
         host_limit: Size | None = None,
         pinned_limit: Size | None = None,
+        pack: Literal["auto", "on", "off"] | None = None,
         synchronous: bool | None = None,
         record: Path | None = None,
     ) -> None:
@@ -78,6 +80,7 @@ class Manager:
             "seed": count(seed, "seed"),
             "host_limit": optional_size(host_limit, "host_limit"),
             "pinned_limit": optional_size(pinned_limit, "pinned_limit"),
+            "pack": pack,
             "synchronous": synchronous,
             "record": record,
         }

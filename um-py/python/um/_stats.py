@@ -28,5 +28,10 @@ class Stats:
     pinned_bytes: int
     policy_errors: int
     ignored_hints: int
+    packs: int = 0
+    unpacks: int = 0
+    bytes_saved_on_link: int = 0
+    bytes_saved_on_device: int = 0
+    bytes_saved_on_host: int = 0
     host_wait_seconds: float = field(default=0.0, compare=False)
     device_wait_seconds: float = field(default=0.0, compare=False)

@@ -18,6 +18,7 @@ mod managed;
 mod memory;
 mod module;
 mod order;
+mod packing;
 mod pointer;
 mod pool;
 pub(crate) mod queue;
@@ -77,6 +78,7 @@ pub(crate) struct State {
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
     let mut state = State { config: Config::from_environment(), ..State::default() };
     gather::add_kernels(&mut state);
+    state.add_packing_kernels();
     Mutex::new(state)
 });
 

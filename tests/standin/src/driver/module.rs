@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::abi::{In, Out};
 use super::kernel::Kernel;
 use super::space::{Agent, Holder};
-use super::{Driver, Outcome, State, context};
+use super::{Driver, Outcome, State, context, packing};
 use crate::Code;
 
 /// All that outlives a session.
@@ -111,7 +111,7 @@ pub(super) fn unload(d: &mut Driver, module: u64) -> Outcome {
 pub(super) fn function(form: Form) -> impl Fn(&mut Driver, Out<u64>, u64, In<u8>) -> Outcome {
     move |d, out, module, name| {
         let (name, context) = (name.text()?, d.module(module, form)?);
-        if !d.programs.kernels.contains_key(&name) {
+        if !d.programs.kernels.contains_key(&name) || !d.config.packing && packing::has(&name) {
             return Err(Code::NOT_FOUND);
         }
         out.put(d.handle_of(Function { module, name, context }))

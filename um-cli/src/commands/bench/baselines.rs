@@ -25,6 +25,8 @@ pub struct Baselines {
     pub in_place: Option<f64>,
     /// Plain managed memory, with only the budget free on the card. Measured for `cuda-managed`.
     pub demand_paged: Option<f64>,
+    /// um itself, with packing off.
+    pub unpacked: Option<f64>,
 }
 
 pub fn pieces(bytes: usize, step: usize) -> impl Iterator<Item = Range<usize>> {

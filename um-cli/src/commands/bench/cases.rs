@@ -1,5 +1,7 @@
 //! The table of benchmarks: what each runs, on how much data, and its target on `cuda`.
 
+use um_pack::samples::Kind as Data;
+
 use super::trial::Picks;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +27,8 @@ pub enum Source {
 pub enum Kind {
     /// Passes over data of this many quarters of the budget.
     Passes(Work, Source, u64),
+    /// A sweep of this kind of data, in as many quarters. Its floor is that of plain pages.
+    Packed(Data, Work, u64),
     /// A read sweep of more than the whole card. It runs only by name.
     BeyondCard,
     Lease,
@@ -38,6 +42,7 @@ pub enum Target {
     OverFloor(f64),
     FasterThanDoubleBuffering(f64),
     FasterThanInPlace(f64),
+    OverUnpacked(f64),
     /// In the unit of the case's one figure.
     AtMost(f64),
 }
@@ -78,6 +83,14 @@ pub const CASES: &[Case] = {
         case("file-ring", Passes(Read, RingFile, 8), &[OverFloor(1.5)]),
         case("read-4", Passes(Read, Chunks, 16), &[OverFloor(1.1)]),
         case("fits", Passes(Read, OneLease, 3), &[OverFloor(1.03)]),
+        case("bf16-1.25", Packed(Data::Bf16, Read, 5), &[OverFloor(0.4)]),
+        case("bf16-2", Packed(Data::Bf16, Read, 8), &[OverFloor(0.55)]),
+        case("bf16-write-2", Packed(Data::Bf16, ReadWrite, 8), &[OverFloor(0.7)]),
+        case("bf16-4", Packed(Data::Bf16, Read, 16), &[OverFloor(0.72)]),
+        case("fp32-2", Packed(Data::Fp32, Read, 8), &[OverFloor(0.85)]),
+        case("fp16-2", Packed(Data::Fp16, Read, 8), &[]),
+        case("random-1.25", Packed(Data::Random, Read, 5), &[OverUnpacked(1.02)]),
+        case("bf16-fits", Packed(Data::Bf16, Read, 3), &[OverUnpacked(1.02)]),
         case("lease", Lease, &[AtMost(5e-6)]),
         case("alloc", Allocate, &[AtMost(1e-6)]),
         case("small-buffers", SmallBuffers, &[AtMost(1.25)]),

@@ -12,11 +12,14 @@ use crate::workloads::generate;
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Word `index` of the data: a float from 1 to 2 with 23 random bits. So one buffer serves k-means
-/// and the sweeps, and adding to a word never wraps.
+/// Word `index` of the data: a float with 23 random bits, so that one buffer serves k-means and the
+/// sweeps, and adding to a word never wraps. Half are from 1 to 2. The others are too small to change
+/// a sum of those, and their scattered exponents keep the data from packing.
 #[inline]
 pub fn word(index: u64) -> u32 {
-    1f32.to_bits() | (generate::random(0, index) >> 41) as u32
+    let bits = generate::random(0, index);
+    let exponent = if bits & 1 == 0 { 127 } else { 1 + bits as u32 % 32 };
+    exponent << 23 | (bits >> 41) as u32
 }
 
 pub struct HostData {

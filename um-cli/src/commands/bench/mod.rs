@@ -14,7 +14,7 @@ mod trial;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use cases::{CASES, Case, Kind};
+use cases::{CASES, Case, Kind, Target};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
 pub use link::Link;
@@ -99,11 +99,16 @@ pub fn report(args: &Args, show: impl Fn(&str) -> Result<()>) -> Result<Report> 
     }
 
     let cases: Vec<_> = CASES.iter().filter(|case| args.includes(case)).collect();
-    let quarters =
-        |case: &&Case| if let Kind::Passes(.., quarters) = case.kind { quarters } else { 0 };
-    let largest = (budget / 4).saturating_mul(cases.iter().map(quarters).max().unwrap_or(0));
+    let most_bytes = |with_baselines: bool| {
+        let quarters = cases.iter().filter_map(|case| match case.kind {
+            Kind::Passes(.., quarters) => Some(quarters),
+            Kind::Packed(.., quarters) if !with_baselines => Some(quarters),
+            _ => None,
+        });
+        (budget / 4).saturating_mul(quarters.max().unwrap_or(0))
+    };
     let what = format!("with a budget of {}, the benchmarks", format_size(budget));
-    check_fits(&probe, &what, largest.saturating_mul(2))?;
+    check_fits(&probe, &what, most_bytes(false).saturating_mul(2))?;
     if cases.iter().any(|case| case.kind == Kind::BeyondCard) {
         let held = args.budget.map_or_else(|| probe.budget(um::Device(0)), Ok)?;
         check_fits(&probe, "--size", args.size.unwrap_or(0).saturating_sub(held))?;
@@ -115,7 +120,7 @@ pub fn report(args: &Args, show: impl Fn(&str) -> Result<()>) -> Result<Report> 
     let device = Device::new(&probe)?;
     let name = device.gpu().map(|gpu| gpu.context().name().or_fail("read the GPU's name"));
     let name = name.transpose()?.unwrap_or_else(|| "the CPU".into());
-    let mut rig = Rig::new(args, device, backend.parse()?, budget, largest)?;
+    let mut rig = Rig::new(args, device, backend.parse()?, budget, most_bytes(true))?;
     let mut report =
         Report { backend, device: name, budget_bytes: budget, link: rig.link(), cases: Vec::new() };
     show(&report.heading())?;
@@ -124,6 +129,10 @@ pub fn report(args: &Args, show: impl Fn(&str) -> Result<()>) -> Result<Report> 
         let figures = match case.kind {
             Kind::Passes(work, source, quarters) => {
                 rig.measure(work, source, quarters).map(Figures::Paging)
+            }
+            Kind::Packed(data, work, quarters) => {
+                let compared = case.targets.iter().any(|t| matches!(t, Target::OverUnpacked(_)));
+                rig.packed(data, work, quarters, compared).map(Figures::Paging)
             }
             Kind::BeyondCard => rig.beyond_card().map(Figures::Paging),
             Kind::Lease => rig.alone().and_then(small::lease),

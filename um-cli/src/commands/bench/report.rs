@@ -97,6 +97,10 @@ impl Verdict {
             (Target::FasterThanInPlace(bound), Figures::Paging(paging)) => {
                 faster(bound, paging, paging.baselines.in_place, "as fast as in place")
             }
+            (Target::OverUnpacked(bound), Figures::Paging(paging)) => {
+                let value = paging.timing.seconds / paging.baselines.unpacked?;
+                at_most(bound, value, format!("{bound:.2}× packing off"))
+            }
             (Target::AtMost(bound), &Figures::Latency { seconds }) => {
                 at_most(bound, seconds, duration(bound))
             }
@@ -203,6 +207,9 @@ impl Paging {
         }
         if baselines.demand_paged.is_some() {
             line += &format!("  demand paging {}", time(baselines.demand_paged));
+        }
+        if baselines.unpacked.is_some() {
+            line += &format!("  packing off {}", time(baselines.unpacked));
         }
         line
     }

@@ -8,7 +8,8 @@ use std::os::unix::fs::FileExt;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
 use tempfile::NamedTempFile;
-use um::{Backend, Builder, Error, ErrorKind, Manager, Result};
+use um::{Backend, Builder, Error, ErrorKind, Manager, Pack, Result};
+use um_pack::samples::Kind as Data;
 
 use super::Args;
 use super::baselines::{self, Baselines};
@@ -104,20 +105,24 @@ impl<'a> Rig<'a> {
         Passes { warm: self.args.warm_up, timed }
     }
 
+    /// The least time that the link needs for a pass over plain pages.
+    fn transfer(&self, work: Work, bytes: usize) -> f64 {
+        let outside = bytes.saturating_sub(self.budget as usize) as f64;
+        let Link { to_device, to_host, both_ways, .. } = self.link;
+        let out = if work == Work::ReadWrite { outside } else { 0.0 };
+        (outside / to_device).max(out / to_host).max((outside + out) / both_ways)
+    }
+
     pub fn measure(&mut self, work: Work, source: Source, quarters: u64) -> Result<Paging> {
         let bytes = (self.budget / 4 * quarters) as usize;
         let in_file = matches!(source, Source::RegisteredFile | Source::RingFile);
         self.loaded.take_if(|loaded| in_file || loaded.bytes != bytes);
         self.file.take_if(|_| !in_file);
-        let outside = bytes.saturating_sub(self.budget as usize) as f64;
-        let Link { to_device, to_host, both_ways, device, .. } = self.link;
-        let (mut transfer, mut k, mut picks) = (outside / to_device, None, Vec::new());
+        let device = self.link.device;
+        let (mut transfer, mut k, mut picks) = (self.transfer(work, bytes), None, Vec::new());
         let mut trial = match work {
             Work::Read => Trial::sweep(bytes, self.sum(bytes)?, false),
-            Work::ReadWrite => {
-                transfer = transfer.max(outside / to_host).max(2.0 * outside / both_ways);
-                Trial::sweep(bytes, self.sum(bytes)?, true)
-            }
+            Work::ReadWrite => Trial::sweep(bytes, self.sum(bytes)?, true),
             Work::Kmeans => Trial::kmeans(bytes, *k.insert(self.choose_k(bytes, transfer)?)),
             Work::Gather(kind) => {
                 let rows = bytes as u64 / Gather::ROW_BYTES;
@@ -151,6 +156,43 @@ impl<'a> Rig<'a> {
         Ok(Paging { data_bytes, budget_bytes, page_bytes, timing, floor, baselines, k })
     }
 
+    /// A sweep with packing on, unless the user has set that, and if `compared` with it off too.
+    pub fn packed(
+        &mut self,
+        data: Data,
+        work: Work,
+        quarters: u64,
+        compared: bool,
+    ) -> Result<Paging> {
+        // No two pages start at the same place in it.
+        const SAMPLE_WORDS: u64 = 4_000_037;
+        self.clear();
+        let bytes = (self.budget / 4 * quarters) as usize;
+        let sample = data.generate(bytes.min(4 * SAMPLE_WORDS as usize), 0);
+        let words = sample.as_chunks().0;
+        let word = |index: u64| u32::from_le_bytes(words[(index % SAMPLE_WORDS) as usize]);
+        let (transfer, resident) = (self.transfer(work, bytes), bytes as f64 / self.link.device);
+        let mut passes = self.passes(transfer.max(resident) / 2.0);
+        // A page that the host wrote is sent back packed only once it has been fetched twice.
+        passes.warm += 2;
+        let time = |pack: Pack| {
+            let manager = self.builder().pack(pack).build()?;
+            let (mut loaded, sum) =
+                Loaded::generate(manager, bytes, self.reach(Source::Chunks), &word)?;
+            let timing =
+                loaded.time(&mut Trial::sweep(bytes, sum, work == Work::ReadWrite), passes)?;
+            Ok::<_, Error>((timing, loaded.manager.page_size()))
+        };
+        let unpacked =
+            compared.then(|| time(Pack::Off)).transpose()?.map(|(timing, _)| timing.seconds);
+        let default = if self.backend == Backend::Sim { Pack::On } else { Pack::Auto };
+        let (timing, page_bytes) = time(self.args.paging.pack.unwrap_or(default))?;
+        let floor = Floor::new(bytes, &timing, resident, transfer);
+        let (data_bytes, budget_bytes) = (bytes as u64, self.budget);
+        let baselines = Baselines { unpacked, ..Baselines::default() };
+        Ok(Paging { data_bytes, budget_bytes, page_bytes, timing, floor, baselines, k: None })
+    }
+
     /// A read sweep under the default budget, with the data in RAM only once.
     pub fn beyond_card(&mut self) -> Result<Paging> {
         self.clear();
@@ -165,7 +207,8 @@ impl<'a> Rig<'a> {
             None => self.args.paging.builder().backend(self.backend).build()?,
         };
         let (budget, page_bytes) = (manager.budget(um::Device(0))?, manager.page_size());
-        let (mut loaded, sum) = Loaded::generate(manager, bytes, self.reach(Source::Chunks))?;
+        let (mut loaded, sum) =
+            Loaded::generate(manager, bytes, self.reach(Source::Chunks), &word)?;
         let transfer = bytes.saturating_sub(budget as usize) as f64 / self.link.to_device;
         let timing = loaded.time(&mut Trial::sweep(bytes, sum, false), self.passes(transfer))?;
         let floor = Floor::new(bytes, &timing, bytes as f64 / self.link.device, transfer);
@@ -251,7 +294,7 @@ impl<'a> Rig<'a> {
             Source::RingFile => self.budget / 16,
             _ => {
                 let Some(mut loaded) = self.loaded.take() else {
-                    return Ok(Loaded::generate(self.builder().build()?, bytes, reach)?.0);
+                    return Ok(Loaded::generate(self.builder().build()?, bytes, reach, &word)?.0);
                 };
                 loaded.data.reach = reach;
                 return Ok(loaded);
@@ -286,18 +329,23 @@ impl<'a> Rig<'a> {
 
 impl Loaded {
     /// Also returns the sum of the words.
-    fn generate(manager: Manager, bytes: usize, reach: Reach) -> Result<(Self, u64)> {
+    fn generate(
+        manager: Manager,
+        bytes: usize,
+        reach: Reach,
+        word: &(impl Fn(u64) -> u32 + Sync),
+    ) -> Result<(Self, u64)> {
         let device = Device::new(&manager)?;
         let mut data = Paged::new(manager.alloc(bytes)?, &device, reach);
         let sum = if bytes as u64 <= manager.host_limit() {
-            data.fill(&word, &ProgressBar::hidden())?
+            data.fill(word, &ProgressBar::hidden())?
         } else {
             check_fits(
                 &manager,
                 "the data beyond the budget",
                 (bytes as u64).saturating_sub(manager.budget(um::Device(0))?),
             )?;
-            data.fill_through_device(&word)?
+            data.fill_through_device(word)?
         };
         Ok((Self { data, device, manager, bytes }, sum))
     }

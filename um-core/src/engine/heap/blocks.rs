@@ -112,7 +112,7 @@ impl Engine {
             changed.retain(|page| self.heap.tenants(*page).live == 0);
         }
         if let (Some(&first), Some(&last)) = (changed.first(), changed.last()) {
-            self.content.clear(Span { end: self.page_span(last).end, ..self.page_span(first) });
+            self.erase(Span { end: self.page_span(last).end, ..self.page_span(first) });
         }
         for page in changed {
             if self.slot(page, DEVICE).pins == 0 {

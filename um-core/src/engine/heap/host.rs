@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Location, Result, format_size};
 impl Engine {
     /// How many more host pages the heap may have.
     pub(super) fn host_room(&self) -> u64 {
-        self.most_host_pages().saturating_sub(self.heap.host_pages as u64)
+        self.most_host_pages().saturating_sub((self.heap.host_pages + self.host_shelves()) as u64)
     }
 
     /// One page of the limit is the back end's, to make a host page fit for mapping in place.

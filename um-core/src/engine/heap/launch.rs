@@ -79,14 +79,16 @@ impl Engine {
             let mut others = arguments.iter().filter(|other| other.access != Access::Overwrite);
             others.any(|other| !other.span.clip(span).is_empty())
         };
+        let mut replaced = Vec::new();
         for argument in arguments.iter().filter(|argument| argument.access == Access::Overwrite) {
             let (span, page_bytes) = (argument.span, self.settings.page_bytes);
             let (start, end) =
                 (span.start.next_multiple_of(page_bytes), span.end & !(page_bytes - 1));
             if start < end && !is_read(span) {
-                self.content.clear(Span { start, end });
+                replaced.push(Span { start, end });
             }
         }
+        replaced.into_iter().for_each(|span| self.erase(span));
     }
 
     /// Maps every named page: in frames while they last, and the rest in place. Returns whether

@@ -31,7 +31,8 @@ const COOLING: u64 = 16;
 impl Engine {
     /// The frames that the heap's unpinned pages share.
     pub(super) fn frames_to_plan(&self) -> usize {
-        self.pools[DEVICE.0].capacity.saturating_sub(self.heap.pinned_pages)
+        let pool = &self.pools[DEVICE.0];
+        pool.capacity.saturating_sub(self.heap.pinned_pages + pool.for_packing)
     }
 
     /// The frames that a plan may fill. The rest are for copies in flight.
@@ -83,6 +84,7 @@ impl Engine {
 
     /// Starts a page's write-back and offers its frame, if there is a host page to spare.
     pub(super) fn save_early(&mut self, page: Page, supply: &mut dyn Supply) {
+        self.save_packed(page, supply);
         if self.is_dirty(self.page_span(page), DEVICE) {
             let room = self.table[page].has_host_page || self.host_room() > 0;
             if !room || self.commit(page, supply).is_err() {
@@ -213,7 +215,7 @@ impl Engine {
 
     fn frames_on_offer(&self) -> usize {
         let pool = &self.pools[DEVICE.0];
-        pool.capacity.saturating_sub(pool.resident)
+        pool.capacity.saturating_sub(pool.used())
             + self.heap.queues.len(Queue::Empty)
             + self.heap.queues.len(Queue::Saved)
     }

@@ -106,7 +106,7 @@ impl Engine {
     }
 
     fn start(&mut self, awaited: Awaited, parts: Vec<Span>, step: fn(Transfer) -> DiskStep) {
-        let (Awaited::Read(page) | Awaited::Write(page)) = awaited;
+        let (Awaited::Read(page) | Awaited::Write(page)) = awaited else { return };
         let ticket = self.late.expect(awaited);
         self.host.transfers.insert(page, ticket);
         self.issue(page, Step::Disk(step(Transfer { page: self.page_span(page), parts })));

@@ -82,6 +82,7 @@ impl Engine {
     /// Gives the page a host page, which it then keeps until the input ends.
     pub(super) fn commit(&mut self, page: Page, supply: &mut dyn Supply) -> Result<()> {
         if !self.table[page].has_host_page && self.region_of(page).kind.has_host_pages() {
+            self.make_way((!self.has_packed_copy(page)).into(), supply)?;
             if self.is_in_heap(page) {
                 self.make_host_room()?;
             }
@@ -91,6 +92,7 @@ impl Engine {
             self.table[page].has_host_page = true;
             self.host.pages += 1;
             self.count_host_page(page);
+            self.count_unhoused(page);
         }
         self.keep_host_page(page);
         Ok(())
@@ -115,6 +117,7 @@ impl Engine {
         if std::mem::take(&mut self.table[page].has_host_page) {
             self.host.pages -= 1;
             self.count_host_page(page);
+            self.count_unhoused(page);
             self.abandon_transfer(page);
             if self.is_ranked(page) {
                 self.host.ranks.edit(page).ahead = false;
@@ -264,12 +267,13 @@ impl Engine {
         self.report_dirty(self.page_span(page), true);
     }
 
-    pub(super) fn borrow_host(&mut self, bytes: u64) -> Result<u64> {
+    pub(super) fn borrow_host(&mut self, bytes: u64, supply: &mut dyn Supply) -> Result<u64> {
         let Some(limit) = self.host.limit else { return Ok(0) };
         let left = (limit - self.host.borrowed).checked_sub(bytes);
         let left = left.ok_or_else(|| over_limit(limit))?;
         let pages = ((limit - self.host.borrowed) >> self.page_shift) - (left >> self.page_shift);
         let pages = pages as usize;
+        self.make_way(pages, supply)?;
         if pages > self.free_host_pages() {
             self.unstage_for(pages);
             // A loan that is refused takes no host page first.
