@@ -94,17 +94,23 @@ with_wheel() {
 
 stage_pytest() { with_wheel python3 -m pytest -q -p no:cacheprovider --tb=short; }
 
-# The tests of um.torch and the allocators alone, in processes that run side by side.
+# Runs the tests in one file that match a pattern, and prints each result as it comes.
+chosen_tests() {
+  OMP_NUM_THREADS=2 with_wheel timeout 90 python3 -m pytest -v -p no:cacheprovider --tb=short --no-header \
+    "um-py/tests/test_$1.py" -k "$2" 2>&1 | sed -u "s/^/$1: /"
+}
+
+# What the simulator cannot show of um.torch and the allocators. `pytest` runs these and the rest.
 stage_models() {
-  local file failed=0 jobs=()
+  local job failed=0 jobs=()
   with_wheel true || return
-  for file in gpu offload files transformers model_uses chosen_rows; do
-    OMP_NUM_THREADS=2 with_wheel timeout 120 python3 -m pytest -q -p no:cacheprovider --tb=short \
-      "um-py/tests/test_$file.py" >"$scratch/$file.pytest" 2>&1 &
-    jobs+=($!)
-  done
-  for file in "${jobs[@]}"; do wait "$file" || failed=1; done
-  tail -n 150 "$scratch"/*.pytest
+  chosen_tests gpu "recorded or given_back or empties or host_limit or covers" &
+  jobs+=($!)
+  chosen_tests model_uses "(recurrent and not inference_mode) or record_stream or by_hand" &
+  jobs+=($!)
+  chosen_tests chosen_rows "(asks and enable_grad) or grouped_mm" &
+  jobs+=($!)
+  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
   return $failed
 }
 
