@@ -51,9 +51,9 @@ BUDGETS = {
     "generate": None,
 }
 # What users pick today, on the models of `llama` and `llama_7b`.
-PEERS = ["save_on_cpu", "fsdp", "fsdp_7b"]
-STEPS = {"llama_7b": 6, "generate": 40}
-# A second budget, for checking what replay predicts.
+PEERS = ["save_on_cpu", "fsdp_7b"]
+STEPS = {"llama_7b": 6, "generate": 30}
+# Runs are recorded at these, so that replay has to predict the others.
 OTHER_BUDGETS = {
     "llama": "21500MB",
     "llama_7b": "40GiB",
@@ -196,7 +196,7 @@ def results(um: str, names: list[str]) -> bool:
     small = [name for name in names if name in SMALL]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["OMP_NUM_THREADS"] = "1"
-    with ThreadPoolExecutor(os.cpu_count()) as pool, tempfile.TemporaryDirectory() as folder:
+    with ThreadPoolExecutor(len(names)) as pool, tempfile.TemporaryDirectory() as folder:
         checks = [pool.submit(check_cuda, um, folder)] if "cuda" in names else []
         checks += [pool.submit(check_cudarc, um)] if "cudarc" in names else []
 
@@ -235,8 +235,8 @@ def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
             limits = ["--host-limit", HOST_LIMITS[name]] if name in HOST_LIMITS else []
             ways["paged"] = [um, "--budget", budget, *limits]
             ways["unpacked"] = ways["paged"]
-            ways["recorded"] = [*ways["paged"], "--record", str(out / f"{name}.umtrace")]
-            ways["other"] = [um, "--budget", OTHER_BUDGETS[name]]
+            trace = str(out / f"{name}.umtrace")
+            ways["recorded"] = [um, "--budget", OTHER_BUDGETS[name], "--record", trace]
         for mode in (mode for mode in modes if mode in ways):
             packing = ["env", "UM_PACK=off"] if mode == "unpacked" else []
             waiting.append((name, mode, Started([*packing, *command], *ways[mode])))
@@ -258,7 +258,7 @@ def main() -> None:
     parser.add_argument("um")
     parser.add_argument("what", choices=["results", "times"])
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--modes", default="plain,fits,paged,recorded,other", help="also: unpacked")
+    parser.add_argument("--modes", default="plain,fits,paged,recorded", help="also: unpacked")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for recordings")
     options = parser.parse_args()
     # Packages that are installed read-only may have no compiled files.
