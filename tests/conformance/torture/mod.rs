@@ -1,8 +1,9 @@
 //! The torture test: threads use one manager at random, and every byte read is checked against a
 //! shadow copy.
 //!
-//! It runs in rounds. A round's seed fixes its settings and each thread's choices, and the next
-//! round has the next seed. `docs/testing.md` lists the variables that make a run longer.
+//! It runs in rounds. A round's seed fixes its settings, each thread's choices and the stand-in's
+//! schedule, and the next round has the next seed. `docs/testing.md` lists the variables that make a
+//! run longer.
 
 mod shadow;
 mod worker;
@@ -96,6 +97,10 @@ fn advisers(builder: Builder, random: &mut Random) -> Builder {
 
 /// Returns how many pages were evicted.
 fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
+    if rig.has(needs::STAND_IN) {
+        let schedule = if seed % 4 == 1 { "none".into() } else { seed.to_string() };
+        rig.driver().set(&format!("seed={schedule}"));
+    }
     let random = &mut Random(seed);
     // The engine zeroes and pads in units of 64 KiB, so some pages must be larger than that.
     let page_bytes = if random.one_in(40) { rig.page_bytes.max(128 << 10) } else { rig.page_bytes };

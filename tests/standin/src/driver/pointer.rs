@@ -15,7 +15,7 @@ pub(super) fn range(d: &mut Driver, base: Out<u64>, size: Out<u64>, address: u64
 /// Only plain allocations have one. No other process can open it.
 pub(super) fn ipc_handle(d: &mut Driver, out: Out<[u64; 8]>, address: u64) -> Outcome {
     let shareable = value(d, 10, address) == Some(1);
-    shareable.then(|| out.put([address; 8])).unwrap_or(Err(Code::INVALID_VALUE))
+    if shareable { out.put([address; 8]) } else { Err(Code::INVALID_VALUE) }
 }
 
 fn value(d: &Driver, attribute: u32, address: u64) -> Option<u64> {
