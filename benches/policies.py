@@ -40,7 +40,7 @@ class Mixer:
 
     def zipf(self, pages: int, skew: float, count: int) -> Pages:
         weights = np.cumsum(np.arange(1, pages + 1) ** -skew)
-        return np.searchsorted(weights, self.random.random(count) * weights[-1])
+        return np.asarray(np.searchsorted(weights, self.random.random(count) * weights[-1]))
 
     def loop(self, pages: int, count: int) -> Pages:
         return np.arange(count) % pages
@@ -100,7 +100,7 @@ class Mixer:
 
 def replay(um: Path, trace: Path, policies: str, capacities: Iterable[str]) -> list[dict[str, int]]:
     """The misses of each policy, for each capacity."""
-    command = [um, "replay", trace, "--json", "--policy", policies]
+    command = [str(um), "replay", str(trace), "--json", "--policy", policies]
     printed = subprocess.check_output([*command, "--capacity", ",".join(capacities)])
     misses: dict[int, dict[str, int]] = defaultdict(dict)
     for outcome in json.loads(printed):
