@@ -166,7 +166,7 @@ impl Engine {
             }
         }
         self.heap.queues.cushion =
-            self.heap.queues.cushion.saturating_sub(usize::from(now % CUSHION_LIFE == 0));
+            self.heap.queues.cushion.saturating_sub(usize::from(now.is_multiple_of(CUSHION_LIFE)));
         let lacking = self.heap.queues.cushion.saturating_sub(self.frames_on_offer());
         if lacking > 0 && self.host_room() > 0 {
             for page in self.furthest(lacking) {
