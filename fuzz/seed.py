@@ -93,8 +93,12 @@ def main() -> None:
     seeds = {
         "trace": [b"\xff\0\0" + trace for trace in traces],
         "dataset": [bytes([n, 0]) + content for n, content in enumerate(datasets)],
-        "recording": [recording()],
+        "recording": [
+            recording(),
+            (HERE.parent / "um-lab/tests/data/packed-v2.umtrace").read_bytes(),
+        ],
     }
+    seeds["pack"] = [b"\x09\0\x01" + (HERE.parent / "um-pack/tests/mixed-v1.packed").read_bytes()]
     for target, inputs in seeds.items():
         folder = HERE / "corpus" / target
         folder.mkdir(parents=True, exist_ok=True)

@@ -239,7 +239,7 @@ fn a_training_step_crosses_the_link_packed() {
         after.bytes_to_device + after.bytes_to_host - before.bytes_to_device - before.bytes_to_host
     };
     // Half of the tiles of its pages are constant, and the others nearly so.
-    assert!(2 * moved(um::Pack::Auto, 200) < moved(um::Pack::Off, 200));
+    assert!(2 * moved(um::Pack::On, 200) < moved(um::Pack::Off, 200));
     // This limit has just enough room for plain pages.
-    assert!(moved(um::Pack::Auto, 44) > 0);
+    assert!(moved(um::Pack::On, 44) > 0);
 }

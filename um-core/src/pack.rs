@@ -10,10 +10,10 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pack {
-    /// On `cuda`, with one device and a budget of 32 pages or more, if the kernels can be loaded.
+    /// Where it is sure not to be slower. That is nowhere so far, so it is the same as `Off`.
     #[default]
     Auto,
-    /// Wherever it can be: on `sim` and with a smaller budget too.
+    /// On `cuda` and `sim`, with one device. It is an error if the kernels cannot be loaded.
     On,
     /// Never.
     Off,

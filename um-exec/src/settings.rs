@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
-use um::{Backend, Builder, Error, ErrorKind, Pack, Result};
+use um::{Backend, Builder, Error, ErrorKind, Result};
 
 pub(crate) const VARIABLE: &str = "UM_EXEC";
 
@@ -37,11 +37,6 @@ impl Settings {
     pub fn builder(&self, ordinal: usize) -> Builder {
         let backend = if self.managed { Backend::CudaManaged } else { Backend::Cuda };
         let mut builder = Builder::new().backend(backend).devices([ordinal]);
-        // A whole program is as often held up by remapping as by the link, so it packs only if asked.
-        let pack = std::env::var("UM_PACK").unwrap_or_default();
-        if pack.is_empty() || matches!(pack.parse(), Ok(Pack::Auto)) {
-            builder = builder.pack(Pack::Off);
-        }
         if let Some(bytes) = self.budget {
             builder = builder.budget(bytes);
         }

@@ -126,6 +126,16 @@ fn a_recording_of_format_version_1_still_replays() {
     assert_eq!((outcome.misses, outcome.evictions, outcome.bytes_to_device), (192, 160, 12 << 20));
 }
 
+/// `um run sweep --size 3MiB --budget 1MiB --page-size 32KiB --policy lru --prefetch none --passes 3
+/// --write --pack on` on the simulator, with the counts that it printed.
+#[test]
+fn a_packed_recording_of_format_version_2_still_replays() {
+    let bytes = include_bytes!("data/packed-v2.umtrace");
+    let outcome = Replay::new().run(trace(bytes.to_vec())).unwrap().outcomes.remove(0);
+    assert_eq!((outcome.misses, outcome.evictions), (288, 224));
+    assert_eq!((outcome.bytes_to_device, outcome.bytes_to_host), (5996544, 3319808));
+}
+
 #[test]
 fn memory_that_the_card_refused_is_refused_again_in_the_same_run_only() {
     let program = Program::new(4, 4, 0, "lru", "none").sweep(4, 2, Access::Read);

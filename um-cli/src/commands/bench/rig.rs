@@ -185,8 +185,7 @@ impl<'a> Rig<'a> {
         };
         let unpacked =
             compared.then(|| time(Pack::Off)).transpose()?.map(|(timing, _)| timing.seconds);
-        let default = if self.backend == Backend::Sim { Pack::On } else { Pack::Auto };
-        let (timing, page_bytes) = time(self.args.paging.pack.unwrap_or(default))?;
+        let (timing, page_bytes) = time(self.args.paging.pack.unwrap_or(Pack::On))?;
         let floor = Floor::new(bytes, &timing, resident, transfer);
         let (data_bytes, budget_bytes) = (bytes as u64, self.budget);
         let baselines = Baselines { unpacked, ..Baselines::default() };
