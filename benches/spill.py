@@ -52,7 +52,9 @@ def run(command: list[str]) -> tuple[dict[str, Any], int]:
         process, peak = subprocess.Popen(command, stdout=out), 0
         while process.poll() is None:
             try:
-                found = re.search(r"Pss:\s*(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+                found = re.search(
+                    r"Pss:\s*(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                )
             except OSError:
                 continue
             peak = max(peak, int(found[1]) << 10 if found else 0)
@@ -91,12 +93,13 @@ def main() -> None:
     steady = statistics.median(report["pass_seconds"][1:])
     share = report["stats"]["bytes_from_disk"] / args.passes / nbytes
     allowed = args.host_limit + (args.budget if report["backend"] == "sim" else 0)
-    print(f"{nbytes >> 20} MiB on {report['backend']}, in pages of {report['page_bytes'] >> 10} KiB; checksum verified")
-    print(f"plain: read {nbytes / read / 1e6:.0f} MB/s, write {nbytes / write / 1e6:.0f} MB/s, {read + write:.2f} s")
-    print(f"passes: {', '.join(f'{seconds:.2f}' for seconds in report['pass_seconds'])} s")
-    print(f"a steady pass takes {steady / (read + write):.2f} of the plain time for all the data")
-    print(f"it moves {share:.2f} of the data, in {steady / (share * (read + write)):.2f} of the plain time for that")
-    print(f"memory: {peak >> 20} MiB at most, of {allowed >> 20} allowed; a run with no data holds {idle >> 20}")
+    plain, passes = read + write, ", ".join(f"{each:.2f}" for each in report["pass_seconds"])
+    print(f"{nbytes >> 20} MiB on {report['backend']}, in pages of {report['page_bytes']} bytes")
+    print(f"plain: read {nbytes / read / 1e6:.0f} MB/s, write {nbytes / write / 1e6:.0f} MB/s")
+    print(f"passes: {passes} s, with the right checksum; plain: {plain:.2f} s")
+    print(f"a steady pass takes {steady / plain:.2f} of the plain time for all the data")
+    print(f"it moves {share:.2f} of that, in {steady / (share * plain):.2f} of its plain time")
+    print(f"memory: {peak >> 20} MiB of {allowed >> 20}; a run with no data holds {idle >> 20}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ mod shards;
 #[cfg(test)]
 mod tests;
 mod vecs;
+mod writable;
 
 use std::fs::File;
 use std::io::Cursor;

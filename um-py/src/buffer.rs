@@ -135,6 +135,17 @@ impl Buffer {
         detached(py, || self.bytes().slice_mut(..)?.copy_from_slice(items))
     }
 
+    /// Copies the bytes to an address. Unlike a view, that needs room for only one page.
+    fn copy_to(&self, py: Python<'_>, address: usize) -> PyResult<()> {
+        // SAFETY: the package passes the start of a new contiguous array of this size, and holds it.
+        let out = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, self.bytes().len()) };
+        detached(py, || self.bytes().copy_to_slice(out))
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.moving(py, |bytes| bytes.flush())
+    }
+
     fn lease(
         &self,
         py: Python<'_>,

@@ -10,7 +10,7 @@ use crate::detached;
 pub(crate) type Piece = (PathBuf, u64, u64);
 
 #[pyclass(frozen, module = "um._core")]
-pub(crate) struct Dataset(um::Dataset);
+pub(crate) struct Dataset(pub um::Dataset);
 
 #[pymethods]
 impl Dataset {

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use um::{Builder, Device, ManagedBuffer, Stats, Stream};
 
 use crate::buffer::Buffer;
-use crate::dataset::Piece;
+use crate::dataset::{Dataset, Piece};
 use crate::waiting::interruptible;
 use crate::{Patient, detached, exception};
 
@@ -53,6 +53,7 @@ struct Settings {
     host_limit: Option<u64>,
     pinned_limit: Option<u64>,
     pack: Option<String>,
+    spill_dir: Option<PathBuf>,
     synchronous: Option<bool>,
     record: Option<PathBuf>,
 }
@@ -72,6 +73,7 @@ impl Settings {
         builder = self.depth.into_iter().fold(builder, Builder::depth);
         builder = self.host_limit.into_iter().fold(builder, Builder::host_limit);
         builder = self.pinned_limit.into_iter().fold(builder, Builder::pinned_limit);
+        builder = self.spill_dir.into_iter().fold(builder, Builder::spill_dir);
         builder = self.synchronous.into_iter().fold(builder, Builder::synchronous);
         Ok(self.record.into_iter().fold(builder, Builder::record))
     }
@@ -125,6 +127,30 @@ impl Manager {
         self.buffer(py, |manager| manager.map_file(path, offset, bytes))
     }
 
+    fn create_file(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        header: &[u8],
+        bytes: usize,
+    ) -> PyResult<Buffer> {
+        self.buffer(py, |manager| manager.create_file(path, header, bytes))
+    }
+
+    fn map_file_mut(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        offset: u64,
+        bytes: usize,
+    ) -> PyResult<Buffer> {
+        self.buffer(py, |manager| manager.map_file_mut(path, offset, bytes))
+    }
+
+    fn map_dataset_mut(&self, py: Python<'_>, dataset: &Dataset) -> PyResult<Buffer> {
+        self.buffer(py, |manager| dataset.0.map_mut(manager))
+    }
+
     fn map_pieces(&self, py: Python<'_>, pieces: Vec<Piece>) -> PyResult<Buffer> {
         self.buffer(py, |manager| um::Dataset::map_pieces(manager, pieces))
     }
@@ -174,5 +200,6 @@ pub(crate) fn counters(stats: Stats) -> Counters {
         in_place_maps bytes_to_device bytes_to_host bytes_between_devices resident_bytes
         peak_resident_bytes host_bytes pinned_bytes policy_errors ignored_hints packs unpacks
         bytes_saved_on_link bytes_saved_on_device bytes_saved_on_host
+        bytes_to_disk bytes_from_disk
     )
 }

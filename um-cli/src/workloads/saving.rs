@@ -22,12 +22,7 @@ pub struct Array<'a> {
 
 impl Array<'_> {
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let code = self.element.numpy_code().expect("results have NumPy's types");
-        let shape = String::from_iter(self.shape.iter().map(|length| format!("{length},")));
-        let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}");
-        // The elements start at byte 128.
-        out.write_all(b"\x93NUMPY\x01\x00\x76\x00")?;
-        writeln!(out, "{header:117}")?;
+        out.write_all(&Dataset::npy_header(self.element, self.shape).map_err(io::Error::other)?)?;
         out.write_all(self.bytes)
     }
 }

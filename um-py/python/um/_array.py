@@ -74,7 +74,7 @@ class Array:
 
     @property
     def read_only(self) -> bool:
-        """Whether it is backed by a file."""
+        """Whether it is backed by a read-only file."""
         return self._buffer.read_only
 
     def __len__(self) -> int:
@@ -181,8 +181,11 @@ class Array:
         """A copy in ordinary host memory."""
         items = np.empty(self.shape, self.dtype)
         for part, values in self._pieces(items):
-            with part.read() as view:
-                values[...] = view.numpy()
+            layout = part._layout
+            raw = np.empty(part.nbytes, np.uint8) if layout.prefix else values
+            part._buffer.copy_to(raw.ctypes.data)
+            if layout.prefix and values.size:
+                values[...] = np.ndarray(part.shape, part.dtype, raw, layout.prefix, layout.strides)
         return items
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -287,6 +290,10 @@ class Array:
     def prefetch(self, to: Location | None = None) -> None:
         """Starts bringing the array to a device, as far as the budget allows, or to "host"."""
         self._buffer.prefetch(self._locate(to))
+
+    def flush(self) -> None:
+        """Returns when the disk has these rows, if their home is a writable file."""
+        self._buffer.flush()
 
     def evict(self) -> None:
         """Starts taking its pages off every device, apart from those leased or pinned."""

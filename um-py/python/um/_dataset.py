@@ -75,6 +75,10 @@ class Converted:
         return f"/proc/{os.getpid()}/fd/{self._file.fileno()}", offset, items.nbytes
 
 
+def _listed(where: Path | Sequence[Path]) -> list[Path]:
+    return [where] if isinstance(where, str | PathLike) else list(where)
+
+
 def _shards(paths: list[Path], formats: list[str] | None) -> list[str]:
     """The files of these formats, or of um's own; none if the paths do not name one such table."""
     try:
@@ -97,7 +101,7 @@ def _without_caches(paths: list[str]) -> list[str]:
 
 def find(where: Path | Sequence[Path], tensor: str | None) -> tuple[Source, Layout]:
     """Reads the headers of a dataset, and converts what cannot be paged as it is."""
-    paths = [where] if isinstance(where, str | PathLike) else list(where)
+    paths = _listed(where)
     if columnar := _shards(paths, _COLUMNAR):
         # Vectors often lie beside their metadata, and only a name can mean one of its columns.
         native = _shards(paths, None)
@@ -106,9 +110,15 @@ def find(where: Path | Sequence[Path], tensor: str | None) -> tuple[Source, Layo
     elif not _shards(paths, None) and any(_shards(paths, [one]) for one in _COLUMNAR):
         # There are several formats of columns, and this says which.
         _core.find_shards(paths, _COLUMNAR)
-    table = _core.Dataset(paths, tensor)
+    table, layout = open_native(paths, tensor)
+    return Source.of(table.pieces(), table), layout
+
+
+def open_native(where: Path | Sequence[Path], tensor: str | None) -> tuple[_core.Dataset, Layout]:
+    """Reads the headers of a dataset in one of um's own formats."""
+    table = _core.Dataset(_listed(where), tensor)
     dtype, shape, prefix = table.layout()
-    return Source.of(table.pieces(), table), Layout.of(shape, dtype or "bfloat16", prefix)
+    return table, Layout.of(shape, dtype or "bfloat16", prefix)
 
 
 def _open_column(paths: list[str], name: str | None) -> tuple[Source, Layout]:

@@ -1,6 +1,7 @@
 """The manager."""
 
 import functools
+import io
 import os
 import warnings
 import weakref
@@ -47,6 +48,7 @@ class Manager:
     Sizes are bytes, or text such as "10GiB". `backend`, `budget`, `pack`, `record` and
     `synchronous` default to the variables UM_BACKEND, UM_BUDGET, UM_PACK, UM_RECORD and
     UM_SYNCHRONOUS.
+    Pages that `host_limit` has no room for go to a file in `spill_dir`, or in UM_SPILL_DIR.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Manager:
         host_limit: Size | None = None,
         pinned_limit: Size | None = None,
         pack: Literal["auto", "on", "off"] | None = None,
+        spill_dir: Path | None = None,
         synchronous: bool | None = None,
         record: Path | None = None,
     ) -> None:
@@ -81,6 +84,7 @@ class Manager:
             "host_limit": optional_size(host_limit, "host_limit"),
             "pinned_limit": optional_size(pinned_limit, "pinned_limit"),
             "pack": pack,
+            "spill_dir": spill_dir,
             "synchronous": synchronous,
             "record": record,
         }
@@ -133,19 +137,43 @@ class Manager:
         array._assign(items)
         return array
 
-    def open(self, path: Path | Sequence[Path], tensor: str | None = None) -> Array:
+    def create(self, path: Path, shape: Shape, dtype: DTypeLike = "float32") -> Array:
+        """An array of zeros whose home is a new file, in place of any other at `path`.
+
+        The file has NumPy's header if its name ends in .npy, and otherwise the items alone. It has
+        every write after `flush()`, or once the array and its parts have been deleted.
+        """
+        layout, header = Layout.of(shape, dtype), io.BytesIO()
+        if os.fspath(path).lower().endswith(".npy"):
+            if layout.bfloat16:
+                raise InvalidInputError(f"{path}: .npy has no bfloat16; use uint16 or another name")
+            fields = {"descr": layout.dtype.str, "fortran_order": False, "shape": layout.shape}
+            np.lib.format.write_array_header_1_0(header, fields)
+        return Array(self, self._core.create_file(path, header.getvalue(), layout.nbytes), layout)
+
+    def open(
+        self, path: Path | Sequence[Path], tensor: str | None = None, *, writable: bool = False
+    ) -> Array:
         """The array in a file, or in a folder, pattern or list of shards, paged from the files.
 
         It reads .npy, .npz, .safetensors, .fvecs, .bvecs, .fbin, .u8bin and .i8bin, and with
-        pyarrow Parquet and Arrow. `tensor` names one of a file's arrays or columns.
+        pyarrow Parquet and Arrow. `tensor` names one of a file's arrays or columns. A `writable`
+        array updates its file as one from `create` does; that must be one file, and not .npz.
         """
+        if writable:
+            table, layout = _dataset.open_native(path, tensor)
+            return Array(self, self._core.map_dataset_mut(table), layout)
         source, layout = _dataset.find(path, tensor)
         return self._map(source, 0, layout)
 
-    def map_file(self, path: Path, shape: Shape, dtype: DTypeLike, offset: int = 0) -> Array:
-        """The items at byte `offset` of any file, paged from the file."""
-        layout = Layout.of(shape, dtype)
-        return self._map(Source.of([(path, count(offset, "offset"), layout.nbytes)]), 0, layout)
+    def map_file(
+        self, path: Path, shape: Shape, dtype: DTypeLike, offset: int = 0, *, writable: bool = False
+    ) -> Array:
+        """The items at byte `offset` of any file, paged from the file, and back if `writable`."""
+        layout, offset = Layout.of(shape, dtype), count(offset, "offset")
+        if writable:
+            return Array(self, self._core.map_file_mut(path, offset, layout.nbytes), layout)
+        return self._map(Source.of([(path, offset, layout.nbytes)]), 0, layout)
 
     def _map(self, source: Source, first: int, layout: Layout) -> Array:
         buffer = self._core.map_pieces(source.pieces).part(first, first + layout.nbytes)

@@ -33,5 +33,7 @@ class Stats:
     bytes_saved_on_link: int = 0
     bytes_saved_on_device: int = 0
     bytes_saved_on_host: int = 0
+    bytes_to_disk: int = 0
+    bytes_from_disk: int = 0
     host_wait_seconds: float = field(default=0.0, compare=False)
     device_wait_seconds: float = field(default=0.0, compare=False)
