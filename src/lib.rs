@@ -53,6 +53,10 @@ struct Readme;
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/host.md")]
+struct Host;
+
 /// The simulator's kernels and settings.
 pub mod sim {
     #[cfg(doctest)]

@@ -93,9 +93,8 @@ impl<T: Pod> ManagedSlice<T> {
         self.allocation.region.kind == RegionKind::File
     }
 
-    /// Whether its pages can go to a disk, so that it may hold more than one view can. For bindings.
-    #[doc(hidden)]
-    pub fn has_disk(&self) -> bool {
+    /// Whether its pages can go to a disk, so that it may hold more than one view can.
+    pub(super) fn has_disk(&self) -> bool {
         self.manager().shared().has_disk_for(&self.allocation.region)
     }
 

@@ -128,7 +128,8 @@ impl Engine {
     /// The parts of `span` that need no read from disk.
     fn parts_in_memory(&self, span: Span) -> SmallVec<[Span; 2]> {
         let (mut parts, mut end) = (SmallVec::<[Span; 2]>::new(), span.end);
-        for (run, content) in self.content.stored(span).filter(|_| self.uses_disk()) {
+        let runs = self.uses_disk().then(|| self.content.stored(span));
+        for (run, content) in runs.into_iter().flatten() {
             if content.is_only_on_disk() {
                 parts.push(Span { start: run.end, end });
                 end = run.start;

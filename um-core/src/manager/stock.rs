@@ -21,10 +21,9 @@ use crate::{Error, Result};
 
 /// Spare slots beyond this much go back to the system, unless there is a program's heap.
 const SPARE_BYTES: u64 = 256 << 20;
-/// With this much promised, more is made ahead of need: half as much again, up to the spare bytes.
+/// A program's first step sends data as fast as the link takes it. So with this much promised, a
+/// heap's stock runs twice as far ahead, up to a limit, on several threads.
 const AHEAD_FROM_BYTES: u64 = 32 << 20;
-/// A program's first step sends data as fast as the link takes it, so a heap's stock runs this far
-/// ahead, on this many threads. Mappable memory is made no faster by several.
 const HEAP_AHEAD_BYTES: u64 = 4 << 30;
 const HEAP_MAKERS: usize = 4;
 
@@ -196,20 +195,17 @@ impl Stock {
 
     /// How many more slots should be started now.
     fn lacking(&self, slots: &Slots) -> usize {
-        if slots.exhausted || slots.promised < self.pages(AHEAD_FROM_BYTES) {
+        if slots.heap.is_none() || slots.exhausted || slots.promised < self.pages(AHEAD_FROM_BYTES)
+        {
             return 0;
         }
-        let ahead = match slots.heap {
-            Some(_) => (2 * slots.promised).min(self.pages(HEAP_AHEAD_BYTES)),
-            None => (slots.promised / 2).min(self.pages(SPARE_BYTES)),
-        };
+        let ahead = (2 * slots.promised).min(self.pages(HEAP_AHEAD_BYTES));
         (slots.promised + ahead).min(slots.most()).saturating_sub(slots.len() + slots.being_made)
     }
 
     fn start_makers(self: &Arc<Self>, slots: &mut Slots) {
-        let most = if slots.heap.is_some() { HEAP_MAKERS } else { 1 };
         while self.backend.host_slots().is_some()
-            && slots.working_makers < most.min(self.lacking(slots))
+            && slots.working_makers < HEAP_MAKERS.min(self.lacking(slots))
         {
             let stock = self.clone();
             let maker = thread::Builder::new().name("um-stock".into());

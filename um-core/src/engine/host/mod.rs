@@ -3,11 +3,13 @@
 //! Host pages, staged frames and what the manager has borrowed all count. At the limit a host page
 //! is taken from a page that can do without it. With a disk, pages are written to it early enough
 //! that there always is one. An input that must wait for the disk fails as *blocked*, and is given
-//! again after the outcomes that are due. Until [`Input::LimitHost`] there is no limit.
+//! again after the outcomes that are due. Until `Input::LimitHost` there is no limit.
 
 mod disk;
 mod ranks;
+mod reads;
 mod spare;
+mod writes;
 
 use rustc_hash::FxHashMap;
 
@@ -135,7 +137,7 @@ impl Engine {
 
     /// The same for the pages of a range.
     pub(super) fn rank_all_again(&mut self, span: Span) {
-        if self.host.pages > 0 && self.host.limit.is_some() && !self.heap.holds(span.start) {
+        if self.host.ranks.has_sorted() && !self.heap.holds(span.start) {
             for page in self.table.touched(self.numbers(span)) {
                 if self.table[page].has_host_page {
                     self.host.ranks.unsort(page);

@@ -52,6 +52,7 @@ pub(super) struct Ranks {
     unsorted: Vec<Page>,
     /// For each rank, the page touched longest ago first.
     lists: [BTreeSet<(u64, Page)>; Rank::Kept as usize + 1],
+    has_sorted: bool,
     clock: u64,
     input_began_at: u64,
 }
@@ -108,6 +109,7 @@ impl Ranks {
     }
 
     pub fn next_unsorted(&mut self) -> Option<Page> {
+        self.has_sorted = true;
         self.unsorted.pop().inspect(|page| self.standings[page.index()].unsorted = false)
     }
 
@@ -116,6 +118,11 @@ impl Ranks {
         let standing = &mut self.standings[page.index()];
         standing.rank = Some(rank);
         self.lists[rank as usize].insert((standing.touched_at, page));
+    }
+
+    /// Whether any page has left the unsorted ones, or been found in use.
+    pub fn has_sorted(&self) -> bool {
+        self.has_sorted
     }
 
     pub fn count(&self, ranks: &[Rank]) -> usize {
