@@ -40,8 +40,10 @@ pub enum Element {
     Complex128,
 }
 
-/// Each type with its name, its size, and its names in `.npy` and `.safetensors` files.
-const TYPES: [(Element, &str, usize, Option<&str>, Option<&str>); 15] = [
+/// A type with its name, its size, and its names in `.npy` and `.safetensors` files.
+type Known = (Element, &'static str, usize, Option<&'static str>, Option<&'static str>);
+
+const TYPES: [Known; 15] = [
     (Element::U8, "u8", 1, Some("u1"), Some("U8")),
     (Element::F16, "f16", 2, Some("f2"), Some("F16")),
     (Element::Bf16, "bf16", 2, None, Some("BF16")),

@@ -134,8 +134,10 @@ fn random_rows_move_nothing_and_popular_ones_move_in(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+type Buffer = ManagedBuffer<u64>;
+
 /// A table in a file of four budgets, and a full device.
-fn file_table(rig: &Rig) -> Outcome<(ManagedBuffer<u64>, ManagedBuffer<u64>, Vec<u64>, Stream)> {
+fn file_table(rig: &Rig) -> Outcome<(Buffer, Buffer, Vec<u64>, Stream)> {
     let (manager, stream) = rig.start(rig.textbook())?;
     let (other, _) = rig.filled(&manager, FRAMES)?;
     rig.touch(&other, &stream)?;

@@ -121,10 +121,10 @@ impl Engine {
                 let stays = slot.state != State::Absent
                     && (slot.pins > 0 || always || slot.state == State::Fixed);
                 let frame = slot.state.is_resident()
-                    || !stays
-                        && !self.belongs_in_place(page, device)
-                        && !(by_index && self.can_stay_on_host(page, device))
-                        && !self.is_used_sparsely(page, device, span);
+                    || !(stays
+                        || self.belongs_in_place(page, device)
+                        || by_index && self.can_stay_on_host(page, device)
+                        || self.is_used_sparsely(page, device, span));
                 claims.push(Claim { page, frame, stays, small, placed: false });
             }
         }
