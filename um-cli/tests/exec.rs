@@ -213,6 +213,17 @@ fn an_output_never_replaces_a_file_that_the_program_is_given() {
 }
 
 #[test]
+fn statistics_on_a_standard_stream_are_added_to_what_it_holds() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&log, "earlier\n").unwrap();
+    let appending = std::fs::File::options().append(true).open(&log).unwrap();
+    let mut command = exec("", &["--stats", "/dev/stdout"]);
+    Ran::of(command.arg(programs()).arg("plain").stdout(appending)).ended(0, &[]);
+    let text = std::fs::read_to_string(&log).unwrap();
+    assert!(text.starts_with("earlier\nplain: ok\n{") && text.contains("\"stats\""), "{text}");
+}
+
+#[test]
 fn a_program_that_loads_the_driver_by_its_path_is_reported() {
     let driver = um_standin::library_dir().join("libcuda.so.1");
     Ran::of(exec("", &[]).arg(programs()).arg("plain").env("DRIVER", driver))

@@ -30,6 +30,12 @@ fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::with_source(ErrorKind::InvalidInput, message.clone(), cause)
 }
 
+/// Whether it takes every process's output as it comes: a terminal, a pipe or an open descriptor.
+fn is_stream(path: &Path) -> bool {
+    ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|known| path.starts_with(known))
+        || path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
+}
+
 /// The statistics of a run that never used the GPU.
 fn blank_stats() -> String {
     format!("{}\n", json!({ "stats": Counts::from(Stats::default()) }))
@@ -40,9 +46,8 @@ impl Output {
     fn take(path: PathBuf, blank: &str) -> Result<Option<Self>> {
         let open = || -> io::Result<_> {
             let file = File::options().append(true).create(true).open(&path)?;
-            // A terminal or a pipe takes every process's output.
-            if !file.metadata()?.is_file() {
-                return Ok(Flock::lock(file, FlockArg::LockShared).ok());
+            if is_stream(&path) {
+                return Flock::lock(file, FlockArg::LockShared).map(Some).map_err(|(_, code)| code.into());
             }
             let Ok(file) = Flock::lock(file, FlockArg::LockExclusiveNonblock) else {
                 return Ok(None);
@@ -59,11 +64,8 @@ impl Settings {
     /// Leaves the files blank, which also shows that they can be written.
     pub(crate) fn clear_outputs(&self) -> Result<()> {
         for (path, blank) in [(&self.record, String::new()), (&self.stats, blank_stats())] {
-            if let Some(path) = path.as_ref().map(Path::new) {
-                let mut file = File::create(path).map_err(unwritable(path))?;
-                if path.is_file() {
-                    file.write_all(blank.as_bytes()).map_err(unwritable(path))?;
-                }
+            if let Some(path) = path.as_ref().map(Path::new).filter(|path| !is_stream(path)) {
+                fs::write(path, blank).map_err(unwritable(path))?;
             }
         }
         Ok(())
@@ -77,6 +79,7 @@ impl Settings {
             let take = |path: &Option<OsString>, blank: &str| -> Result<_> {
                 let Some(mut path) = path.clone() else { return Ok(Some(None)) };
                 match attempt {
+                    _ if is_stream(path.as_ref()) => {}
                     0 => {}
                     1 => path.push(format!(".{id}")),
                     _ => path.push(format!(".{id}.{attempt}")),

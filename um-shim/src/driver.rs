@@ -52,7 +52,7 @@ pub(crate) use real;
 
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
-        #[allow(non_snake_case)]
+        #[allow(non_snake_case, clippy::too_many_arguments)]
         pub unsafe fn $name($($argument: $type),*) -> Outcome {
             let function = real!($name($($type),*));
             // SAFETY: the caller keeps to the driver's rules for this call.
@@ -62,6 +62,7 @@ macro_rules! functions {
 }
 
 functions! {
+    cuCtxFromGreenCtx(context: *mut Handle, green: Handle);
     cuCtxGetCurrent(context: *mut Handle);
     cuCtxGetDevice(device: *mut i32);
     cuCtxPopCurrent_v2(context: *mut Handle);

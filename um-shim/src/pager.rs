@@ -13,7 +13,7 @@ use crate::peephole::Peephole;
 use crate::process::SETTINGS;
 use crate::slabs::Slabs;
 use crate::streams::Streams;
-use crate::summary::stop;
+use crate::summary::{say, stop};
 use crate::timer::Timer;
 
 /// Who made an allocation, and so what ends it.
@@ -212,7 +212,9 @@ impl Allocation {
 }
 
 fn wait_for_program(streams: &mut Streams) -> um::Result<()> {
-    streams.wait_for_all(|| {}).map_err(|Code(code)| {
+    let slow = "still waiting for the program's streams, to change what is paged. One that waits \
+                for the host keeps that from happening";
+    streams.wait_for_all(|| say(slow)).map_err(|Code(code)| {
         Error::new(
             ErrorKind::DeviceLost,
             format!("the program's kernels failed with CUDA error {code}"),

@@ -1,8 +1,9 @@
 //! The program's streams, and the order between the users of memory that is freed and reused.
 //!
 //! A free never waits. It notes how many operations each stream that may still use the memory has
-//! had, and a stream that comes to use the memory again first waits for that many. An event is
-//! recorded only when another stream has to wait, so a program with one stream pays nothing.
+//! had, and a stream that comes to use the memory again first waits for that many. A program with one
+//! stream records no event for this. With more, one is recorded at the free: a later one could lie
+//! behind work that waits for the other stream.
 
 use std::ops::Range;
 use std::thread::{self, ThreadId};
@@ -39,9 +40,14 @@ pub struct Lane {
     /// How the manager knows it.
     pub leased_on: Option<LeaseStream>,
     operations: u64,
-    /// Passes after the first `marked` operations.
+    /// Passes after the first `marked` operations, unless it has become the seal.
     mark: Event,
     marked: u64,
+    /// Passes after the first `sealed` operations. Other streams wait for this one.
+    seal: Event,
+    sealed: u64,
+    /// The operations that may have used memory which has been freed.
+    before_free: u64,
     /// The operations that every other stream must come after.
     barrier: u64,
     /// The `Streams::barriers` that it has come after.
@@ -54,6 +60,21 @@ impl Lane {
         if self.marked < self.operations {
             self.mark.record(self.handle)?;
             self.marked = self.operations;
+        }
+        Ok(())
+    }
+
+    /// The event that was recorded last.
+    fn latest(&self) -> &Event {
+        if self.sealed == self.marked { &self.seal } else { &self.mark }
+    }
+
+    /// Makes the seal cover every free so far.
+    pub fn seal(&mut self) -> Outcome {
+        if self.sealed < self.before_free {
+            self.mark()?;
+            std::mem::swap(&mut self.mark, &mut self.seal);
+            self.sealed = self.marked;
         }
         Ok(())
     }
@@ -122,15 +143,16 @@ impl Streams {
     fn add(&mut self, name: Name, handle: Handle) -> Outcome<LaneId> {
         let context = ask!(|out| cuStreamGetCtx(handle, out))?;
         let device = driver::in_context(context, driver::current_device)?;
-        let mark = Event::new(context, false)?;
+        let (mark, seal) = (Event::new(context, false)?, Event::new(context, false)?);
         if self.lanes.len() > 2 * self.swept + 16 {
-            self.retain(|lane| lane.marked < lane.operations || lane.mark.query().is_err());
+            self.retain(|lane| lane.marked < lane.operations || lane.latest().query().is_err());
             self.swept = self.lanes.len();
         }
         self.made += 1;
         let id = LaneId(self.made);
         self.names.insert(name, id);
-        let (leased_on, operations, marked, barrier, barriers, followed) = Default::default();
+        let (leased_on, followed) = Default::default();
+        let [operations, marked, sealed, before_free, barrier, barriers] = [0; 6];
         let lane = Lane {
             handle,
             context,
@@ -139,6 +161,9 @@ impl Streams {
             operations,
             mark,
             marked,
+            seal,
+            sealed,
+            before_free,
             barrier,
             barriers,
             followed,
@@ -163,24 +188,30 @@ impl Streams {
             return Ok(());
         };
         if lane.followed.get(&other).copied().unwrap_or(0) < operations {
-            if earlier.marked < operations {
-                earlier.mark()?;
-            }
-            earlier.mark.hold_back(lane.handle, lane.context)?;
-            lane.followed.insert(other, earlier.marked);
+            earlier.seal()?;
+            earlier.seal.hold_back(lane.handle, lane.context)?;
+            lane.followed.insert(other, earlier.sealed);
         }
         Ok(())
     }
 
     /// Notes a free in the order of a lane that has just been left, or after all work so far.
-    pub fn freed(&mut self, memory: Range<Address>, on: Option<LaneId>) {
+    pub fn freed(&mut self, memory: Range<Address>, on: Option<LaneId>) -> Outcome {
+        let alone = self.lanes.len() == 1;
+        let note = |lane: &mut Lane| {
+            lane.before_free = lane.operations;
+            if alone { Ok(()) } else { lane.seal() }
+        };
         if let Some(id) = on {
             let operations = self.lane(id).operations;
             self.freed.insert(memory, (id, operations));
-        } else {
-            self.lanes.values_mut().for_each(|lane| lane.barrier = lane.operations);
-            self.barriers += 1;
+            return note(self.lane(id));
         }
+        self.barriers += 1;
+        self.lanes.values_mut().try_for_each(|lane| {
+            lane.barrier = lane.operations;
+            note(lane)
+        })
     }
 
     /// Orders the use of new memory, by a lane or by all of them, after its earlier uses.
@@ -204,18 +235,18 @@ impl Streams {
         let (started, mut if_slow) = (Instant::now(), Some(if_slow));
         for lane in self.lanes.values_mut() {
             lane.mark()?;
-            while lane.mark.query() == Err(Code::NOT_READY) {
+            while lane.latest().query() == Err(Code::NOT_READY) {
                 thread::sleep((started.elapsed() / 16).min(Duration::from_millis(10)));
                 if_slow.take_if(|_| started.elapsed() > SLOW).into_iter().for_each(|say| say());
             }
-            lane.mark.wait()?;
+            lane.latest().wait()?;
         }
         Ok(())
     }
 
     /// The error that ended a context, if one has.
     pub fn lasting_error(&self) -> Option<Code> {
-        let mut errors = self.lanes.values().filter_map(|lane| lane.mark.query().err());
+        let mut errors = self.lanes.values().filter_map(|lane| lane.latest().query().err());
         errors.find(|code| *code != Code::NOT_READY)
     }
 
@@ -251,7 +282,7 @@ impl Streams {
     pub fn end_contexts(&mut self, ends: impl Fn(&Lane) -> bool) {
         for lane in self.lanes.values_mut().filter(|lane| ends(lane)) {
             // A context that has failed runs nothing more.
-            let _ = lane.mark().and_then(|()| lane.mark.wait());
+            let _ = lane.mark().and_then(|()| lane.latest().wait());
         }
         self.retain(|lane| !ends(lane));
     }

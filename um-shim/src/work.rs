@@ -22,7 +22,7 @@ use crate::reach::{
 use crate::streams::{LaneId, Streams};
 use crate::summary::{self, Notes, say, stop};
 
-/// A kernel that is known to use tables has every allocation up to this size searched for them.
+/// A kernel that is known to use tables has what they name searched for more, up to this size.
 const SMALL_HOLDER: u64 = 1 << 20;
 
 /// One operation on one of the program's streams.
@@ -111,6 +111,11 @@ impl Work<'_> {
             self.claim(Extent { start, bytes }, Use::Write, &mut uses)?;
         }
         self.run(key_of(call.name), &uses, || call.pass())
+    }
+
+    /// Readies the stream for work that waits for other streams, which must not wait for it.
+    pub fn before_blocking(&mut self) -> Outcome {
+        self.lane.map_or(Ok(()), |lane| self.streams.lane(lane).seal())
     }
 
     /// Keeps an allocation on the device for good.
@@ -240,9 +245,11 @@ impl Work<'_> {
         }
         search.tables = Some(Vec::new());
         search.follow(words, self.pager, self.holders);
+        // Only what the tables lead to in turn is held to that size.
+        let named: Vec<Address> = search.tables.iter().flatten().map(|table| table.holder.start).collect();
         while let Some(table) = search.tables.as_mut().and_then(Vec::pop) {
             let (start, holder_bytes) = (table.start, table.holder.end - table.holder.start);
-            if holder_bytes > largest {
+            if holder_bytes > largest && !named.contains(&table.holder.start) {
                 continue;
             }
             let words = self.read(&table)?;

@@ -58,8 +58,7 @@ impl Process {
             self.pools.freed(pool, allocation.bytes);
         }
         self.holders.erase(allocation.room.clone());
-        self.streams.freed(allocation.room, on);
-        Ok(())
+        self.streams.freed(allocation.room, on)
     }
 
     /// Notes device memory that the driver gave.

@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Call;
 use crate::abi::{Handle, Outcome};
-use crate::driver::real;
+use crate::driver::{ask, real};
 use crate::pager::Owner;
 use crate::process::{self, INTERCEPTED};
+use crate::summary::say;
 
 /// Other modes forbid calls that um's own threads make meanwhile. This one only permits more.
 const RELAXED: u32 = 2;
@@ -56,12 +57,22 @@ pub fn destroy_context(call: &Call, context: Handle) -> Outcome {
     starts.into_iter().try_for_each(|start| process.free(start, None))
 }
 
+pub fn destroy_green_context(call: &Call, green: Handle) -> Outcome {
+    ask!(|out| cuCtxFromGreenCtx(out, green)).map_or_else(|_| call.pass(), |context| destroy_context(call, context))
+}
+
 /// A reset destroys the manager's streams with the program's, so paging ends. The next allocation
 /// starts it anew.
 pub fn reset_device(call: &Call, device: i32) -> Outcome {
     let Some(mut process) = process::lock() else { return call.pass() };
     if process.pager.as_ref().is_some_and(|pager| pager.device == device) {
         let _ = process.streams.wait_for_all(|| {});
+        if let Some(pager) = &mut process.pager {
+            let primary = Owner::Context(pager.context);
+            if pager.allocations().any(|allocation| allocation.owner != primary) {
+                say("the reset also frees the memory of pools and of other contexts, which CUDA keeps");
+            }
+        }
         process.report();
         process.streams.end_contexts(|_| true);
         process.pager = None;

@@ -206,6 +206,7 @@ pub fn signal(
 ) -> Outcome {
     submit(call, stream, |work, _, _| {
         addresses.into_iter().try_for_each(|address| work.pin(address))?;
+        work.before_blocking()?;
         call.pass()
     })
 }

@@ -4,7 +4,6 @@ use super::Call;
 use crate::abi::{Address, Code, Handle, Outcome};
 use crate::pager::{Allocation, Owner};
 use crate::process::{self, SETTINGS};
-use crate::summary::stop;
 
 /// An address at which nothing is allocated.
 const NOWHERE: Address = 8;
@@ -88,9 +87,10 @@ pub unsafe fn memory_info(call: &Call, free: *mut u64, total: *mut u64) -> Outco
     let room = |manager: um::Manager| {
         let both = manager.budget(um::Device(0))?.saturating_add(manager.host_limit());
         // What is reported as free can be had in one piece, whatever the pages in flight and in part.
-        Ok(both.saturating_sub(both / 32 + 8 * manager.page_size()))
+        um::Result::Ok(both.saturating_sub(both / 32 + 8 * manager.page_size()))
     };
-    let room = manager.and_then(room).unwrap_or_else(|error| stop(&error));
+    // A device that is too full to be paged keeps the driver's figures.
+    let Ok(room) = manager.and_then(room) else { return Ok(()) };
     for (out, value) in [(free, room.saturating_sub(used)), (total, room.max(used))] {
         // SAFETY: the caller's promise.
         unsafe { out.as_mut() }.into_iter().for_each(|out| *out = value);

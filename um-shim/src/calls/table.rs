@@ -115,6 +115,7 @@ calls! {
     cuInit 2000 cuInit(flags: u32) => contexts::init(call);
     cuCtxDestroy 2000 cuCtxDestroy(context: Handle) => contexts::destroy_context(call, context);
     cuCtxDestroy 4000 cuCtxDestroy_v2(context: Handle) => contexts::destroy_context(call, context);
+    cuGreenCtxDestroy 12040 cuGreenCtxDestroy(green: Handle) => contexts::destroy_green_context(call, green);
     cuDevicePrimaryCtxReset 7000 cuDevicePrimaryCtxReset(device: i32) => contexts::reset_device(call, device);
     cuDevicePrimaryCtxReset 11000 cuDevicePrimaryCtxReset_v2(device: i32) => contexts::reset_device(call, device);
     cuDevicePrimaryCtxRelease 7000 cuDevicePrimaryCtxRelease(device: i32) => contexts::release_device(call, device);

@@ -92,8 +92,10 @@ impl Content {
 struct Graph {
     conduct: Conduct,
     nodes: FxHashMap<Handle, BTreeSet<u64>>,
-    /// Those of all nodes, while none has changed.
-    words: Option<Vec<u64>>,
+    /// Those of all nodes, in order.
+    words: Vec<u64>,
+    /// Whether a node has changed since they were gathered.
+    changed: bool,
     kernels: BTreeSet<u64>,
 }
 
@@ -117,8 +119,15 @@ impl Graphs {
     /// How to launch it, and the words that it names.
     pub fn get(&mut self, executable: Handle) -> (&mut Conduct, &[u64]) {
         let graph = self.graph(executable, false);
-        let all = || graph.nodes.values().flatten().copied().collect::<BTreeSet<_>>();
-        (&mut graph.conduct, graph.words.get_or_insert_with(|| all().into_iter().collect()))
+        if std::mem::take(&mut graph.changed) {
+            let named = graph.nodes.values().flatten().copied().collect::<BTreeSet<_>>();
+            if !named.iter().eq(&graph.words) {
+                graph.words = named.into_iter().collect();
+                // Any of them may be new, and lead to a table.
+                graph.conduct.were_pointers.clear();
+            }
+        }
+        (&mut graph.conduct, &graph.words)
     }
 
     pub fn replace(&mut self, executable: Handle, content: Content) {
@@ -127,9 +136,9 @@ impl Graphs {
     }
 
     pub fn update(&mut self, executable: Handle, content: Content) {
-        let Graph { conduct, nodes, words, kernels } = self.graph(executable, false);
+        let Graph { conduct, nodes, changed, kernels, .. } = self.graph(executable, false);
         nodes.extend(content.nodes);
-        *words = None;
+        *changed = true;
         conduct.touches_all |= content.unknown;
         for kernel in content.kernels.into_iter().filter(|kernel| kernels.insert(kernel.key)) {
             conduct.key = conduct.key.rotate_left(1) ^ kernel.key;
