@@ -5,7 +5,7 @@
 //! that is already built, for packagers and cross-compilers.
 
 use std::env::{var, var_os};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
@@ -31,8 +31,11 @@ fn build() -> PathBuf {
     cargo.env("CARGO_TARGET_DIR", &out).env("CARGO_BUILD_BUILD_DIR", &out);
     assert!(cargo.status().is_ok_and(|status| status.success()), "{cargo:?} failed");
 
-    for source in ["Cargo.lock", "src", "um-core/src", "um-cuda/src", "um-exec", "um-shim"] {
-        println!("cargo:rerun-if-changed={}", Path::new("..").join(source).display());
+    let library = out.join(target).join(folder).join("libum_shim.so");
+    // Cargo lists the library's sources beside it, as a rule for `make`.
+    let rule = std::fs::read_to_string(library.with_extension("d")).expect("cargo writes it");
+    for source in rule.trim().replace("\\ ", "\0").split(' ').skip(1).chain(["../Cargo.lock"]) {
+        println!("cargo:rerun-if-changed={}", source.replace('\0', " "));
     }
-    out.join(target).join(folder).join("libum_shim.so")
+    library
 }

@@ -7,11 +7,9 @@ use super::*;
 const GIB: u64 = 1 << 30;
 
 fn limit(resource: libc::__rlimit_resource_t, bytes: u64) {
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
     // SAFETY: the call only reads the limit.
-    assert_eq!(
-        unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes }) },
-        0
-    );
+    assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
 }
 
 #[test]

@@ -15,10 +15,5 @@ pub use outputs::Outputs;
 pub use settings::Settings;
 pub use start::{NotStarted, start};
 
-/// Whether `UM_NO_MANAGED` is set.
-pub fn forbids_managed_memory() -> bool {
-    std::env::var_os("UM_NO_MANAGED").is_some_and(|set| !set.is_empty() && set != "0")
-}
-
 /// The name by which the library finds the real driver, beside itself.
 pub const DRIVER_LINK: &CStr = c"libum-driver.so";

@@ -47,7 +47,9 @@ impl Output {
         let open = || -> io::Result<_> {
             let file = File::options().append(true).create(true).open(&path)?;
             if is_stream(&path) {
-                return Flock::lock(file, FlockArg::LockShared).map(Some).map_err(|(_, code)| code.into());
+                return Flock::lock(file, FlockArg::LockShared)
+                    .map(Some)
+                    .map_err(|(_, code)| code.into());
             }
             let Ok(file) = Flock::lock(file, FlockArg::LockExclusiveNonblock) else {
                 return Ok(None);

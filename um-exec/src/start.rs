@@ -44,7 +44,7 @@ fn prepare(settings: &Settings, library: &[u8], program: &mut Command) -> Result
     if let Some(name) = &settings.policy {
         um::policy::by_name(name)?;
     }
-    if settings.managed && crate::forbids_managed_memory() {
+    if settings.managed && um_core::host::forbids_managed_memory() {
         return Err(Error::invalid("UM_NO_MANAGED is set, which forbids --backend cuda-managed"));
     }
     let driver = find_driver()?;

@@ -246,7 +246,8 @@ impl Work<'_> {
         search.tables = Some(Vec::new());
         search.follow(words, self.pager, self.holders);
         // Only what the tables lead to in turn is held to that size.
-        let named: Vec<Address> = search.tables.iter().flatten().map(|table| table.holder.start).collect();
+        let named: Vec<Address> =
+            search.tables.iter().flatten().map(|table| table.holder.start).collect();
         while let Some(table) = search.tables.as_mut().and_then(Vec::pop) {
             let (start, holder_bytes) = (table.start, table.holder.end - table.holder.start);
             if holder_bytes > largest && !named.contains(&table.holder.start) {

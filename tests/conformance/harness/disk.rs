@@ -106,10 +106,10 @@ unsafe extern "C" fn pread64(file: c_int, to: *mut c_void, len: usize, at: off64
         behaviour.reads += 1;
         behaviour.short_read == Some(behaviour.reads)
     });
-    // SAFETY: these are the caller's arguments.
     if is_short {
         0
     } else {
+        // SAFETY: these are the caller's arguments.
         unsafe { libc::syscall(libc::SYS_pread64, file, to, len, at) as ssize_t }
     }
 }

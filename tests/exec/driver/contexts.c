@@ -74,9 +74,13 @@ PROGRAM(awaited_value) {
     u64 waiter = new_stream(), writer = new_stream();
     buffers(all, 3);
     for (word n = 0; n < 3; n++) {
+        u64 spare;
+        OK(cu.cuMemAlloc(&spare, BYTES));
         churn();
         LAUNCH("add", waiter, all[2], all[2], 1);
         LAUNCH("add", writer, all[1], all[0], n);
+        /* The writer must come after this free, and still not after the wait. */
+        OK(cu.cuMemFree(spare));
         OK(cu.cuStreamWaitValue32(waiter, flags[n], 77, EQUAL));
         OK(cu.cuStreamWriteValue32(writer, flags[n], 77, 0));
         LAUNCH("add", waiter, all[0], all[1], 1);

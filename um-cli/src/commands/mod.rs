@@ -24,7 +24,7 @@ pub struct Cli {
 pub enum Command {
     Exec(exec::Args),
     Run(run::Args),
-    Replay(replay::Args),
+    Replay(Box<replay::Args>),
     Bench(bench::Args),
     Doctor(doctor::Args),
 }

@@ -61,7 +61,7 @@ struct Link {
 impl ManagedBackend {
     /// Starts the driver and opens the devices with these CUDA ordinals. It allocates nothing.
     pub fn new(ordinals: &[usize]) -> Result<Self> {
-        if std::env::var_os("UM_NO_MANAGED").is_some_and(|set| !set.is_empty() && set != "0") {
+        if um_core::host::forbids_managed_memory() {
             return Err(unavailable(
                 "UM_NO_MANAGED is set, which forbids managed memory here; choose the cuda back \
                  end, or unset it",

@@ -150,7 +150,7 @@ pub unsafe fn ordered(
 }
 
 pub unsafe fn managed(call: &Call, out: *mut Address, bytes: u64) -> Outcome {
-    if um_exec::forbids_managed_memory() {
+    if um_core::host::forbids_managed_memory() {
         return call.refuse("UM_NO_MANAGED is set");
     }
     // SAFETY: the caller's promise.

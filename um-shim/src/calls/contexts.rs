@@ -58,7 +58,8 @@ pub fn destroy_context(call: &Call, context: Handle) -> Outcome {
 }
 
 pub fn destroy_green_context(call: &Call, green: Handle) -> Outcome {
-    ask!(|out| cuCtxFromGreenCtx(out, green)).map_or_else(|_| call.pass(), |context| destroy_context(call, context))
+    ask!(|out| cuCtxFromGreenCtx(out, green))
+        .map_or_else(|_| call.pass(), |context| destroy_context(call, context))
 }
 
 /// A reset destroys the manager's streams with the program's, so paging ends. The next allocation
@@ -70,7 +71,9 @@ pub fn reset_device(call: &Call, device: i32) -> Outcome {
         if let Some(pager) = &mut process.pager {
             let primary = Owner::Context(pager.context);
             if pager.allocations().any(|allocation| allocation.owner != primary) {
-                say("the reset also frees the memory of pools and of other contexts, which CUDA keeps");
+                say(
+                    "the reset also frees the memory of pools and of other contexts, which CUDA keeps",
+                );
             }
         }
         process.report();

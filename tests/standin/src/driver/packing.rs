@@ -41,7 +41,8 @@ fn run(kernel: Kernel, launch: &Launch) -> Result<(), Fault> {
     let directory = directory_bytes(page_bytes);
     assert_eq!((launch.grid, launch.block), ([kernel.blocks(&job), 1, 1], [THREADS, 1, 1]));
     assert!(
-        job.each_piece().all(|(address, length)| (job.plain | address | length as u64) % 16 == 0)
+        job.each_piece()
+            .all(|(address, length)| (job.plain | address | length as u64).is_multiple_of(16))
     );
     assert!(kernel == Kernel::Sample || job.ends[0] as usize >= directory);
     let plain = || launch.read::<u8>(job.plain, page_bytes);
