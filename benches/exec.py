@@ -242,7 +242,8 @@ def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
             waiting.append((name, mode, Started([*packing, *command], *ways[mode])))
     for _, _, started in waiting:
         started.until_ready()
-    right, plain = True, {}
+    right = True
+    plain: dict[str, Run] = {}
     for name, mode, started in waiting:
         done = started.finish()
         right &= show_times(f"{name} {mode}", done, plain.get(name))

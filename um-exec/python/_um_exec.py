@@ -21,7 +21,7 @@ class WithoutGraphs:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != SETTINGS:
             return None
-        sys.meta_path.remove(self)  # type: ignore[arg-type]
+        sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         if spec and spec.loader:
             load = spec.loader.exec_module
@@ -38,4 +38,4 @@ class WithoutGraphs:
 
 
 def prepare() -> None:
-    sys.meta_path.insert(0, WithoutGraphs())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, WithoutGraphs())
