@@ -1,6 +1,7 @@
 """Runs the programs of tests/exec under `um exec` on a GPU: their results, and their times.
 
     exec.py UM results [NAME...]    every small program, under --check at half its peak
+    exec.py UM exact [NAME...]      large programs, paged, with deterministic algorithms: equal bits
     exec.py UM times [NAME...]      the large programs: plain, when they fit, and at their budgets
 
 It prints a line for each run, and exits with 1 if a result is wrong.
@@ -195,6 +196,8 @@ def results(um: str, names: list[str]) -> bool:
     names = names or ["cuda", "cudarc", *SMALL]
     small = [name for name in names if name in SMALL]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # XLA chooses kernels by timing them, so its bits would differ from run to run.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     os.environ["OMP_NUM_THREADS"] = "1"
     with ThreadPoolExecutor(len(names)) as pool, tempfile.TemporaryDirectory() as folder:
         checks = [pool.submit(check_cuda, um, folder)] if "cuda" in names else []
@@ -252,12 +255,27 @@ def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
     return right
 
 
+def exact(um: str, names: list[str]) -> bool:
+    """`--check` waits after every launch, so only a run without it can show a race."""
+    right = True
+    for name in names or ["llama", "llama_7b"]:
+        command = program(name, 5, "--exact")
+        plain, again = run(command), run(command)
+        paged = run(command, um, "--budget", str(BUDGETS[name]))
+        agreed, how = agrees(paged, plain, again)
+        repeats = [one["digest"] for one in plain.reports()] == [
+            one["digest"] for one in again.reports()
+        ]
+        right &= say(agreed and repeats, f"{name}: {how}{paged.notes()}")
+    return right
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("um")
-    parser.add_argument("what", choices=["results", "times"])
+    parser.add_argument("what", choices=["results", "exact", "times"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--modes", default="plain,fits,paged,recorded", help="also: unpacked")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for recordings")
@@ -267,6 +285,8 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if options.what == "results":
         right = results(options.um, options.names)
+    elif options.what == "exact":
+        right = exact(options.um, options.names)
     else:
         right = times(options.um, options.names, options.modes.split(","), options.out)
     sys.exit(0 if right else 1)

@@ -21,6 +21,8 @@ stage_conformance() { bundle/conformance --quiet gpu::; }
 
 stage_exec-results() { python3 benches/exec.py $um results; }
 
+stage_exec-exact() { python3 benches/exec.py $um exact; }
+
 # The recordings are for `um replay`, whose times are compared with these.
 stage_exec-times() {
   # shellcheck disable=SC2086
@@ -117,7 +119,7 @@ stage_models() {
 # shellcheck disable=SC2086
 stage_frameworks() { with_wheel python3 benches/frameworks.py ${FRAMEWORK_FLAGS:-}; }
 
-[ $# -gt 0 ] || set -- doctor exec-results exec-times codec conformance conformance-packed packed torture bench spill irregular gather numpy record sanitizer cublas pytest frameworks
+[ $# -gt 0 ] || set -- doctor exec-results exec-exact exec-times codec conformance conformance-packed packed torture bench spill irregular gather numpy record sanitizer cublas pytest frameworks
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader | tee -a "$out/log"
 failed=0
 for stage in "$@"; do

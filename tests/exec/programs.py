@@ -471,17 +471,22 @@ def main() -> None:
     )
     parser.add_argument("names", help=", ".join(PROGRAMS))
     parser.add_argument("steps", nargs="?", type=int, default=2)
+    parser.add_argument("--exact", action="store_true", help="have PyTorch repeat its bits")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--wait", action="store_true", help="import, and wait for a line of input")
     options = parser.parse_intermixed_args()
     names = options.names.split(",")
     if unknown := [name for name in names if name not in PROGRAMS]:
         parser.error(f"no program is called {unknown[0]}")
+    if options.exact:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        import_module("torch").use_deterministic_algorithms(True)
     if options.wait:
         for name in names:
             import_for(name)
         print("ready", flush=True)
-        sys.stdin.readline()
+        if not sys.stdin.readline():
+            return
     for name in names:
         # One write, so that the lines of two ranks do not mix.
         sys.stdout.write(json.dumps(run(name, options.steps, options.small)) + "\n")

@@ -65,7 +65,7 @@ pub enum PackStep {
         span: Span,
         /// The packed page.
         from: Pieces,
-        /// Where they are needed, as for a [`Step::Copy`](super::Step::Copy).
+        /// Where they are needed, as for a [`Step::Copy`].
         to: Location,
     },
     /// Copies each piece to another of the same size. All go in one direction.
