@@ -106,7 +106,7 @@ def load(request):
     [
         ("distilbert/distilgpt2", "ForCausalLM", {"input_ids": IDS}),
         ("google/flan-t5-small", "ForSeq2SeqLM", {"input_ids": IDS, "decoder_input_ids": IDS}),
-        ("sentence-transformers/all-MiniLM-L6-v2", "", {"input_ids": IDS}),
+        ("sentence-transformers/all-MiniLM-L12-v2", "", {"input_ids": IDS}),
         ("facebook/dinov2-small", "", {"pixel_values": torch.ones(1, 3, 28, 28).cumsum(3).sin()}),
     ],
 )
