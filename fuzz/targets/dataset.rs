@@ -4,7 +4,8 @@
 
 use um::Dataset;
 
-const NAMES: [&str; 7] = ["a.npy", "a.fvecs", "a.bvecs", "a.fbin", "a.safetensors", "a.npz", "a.i8bin"];
+const NAMES: [&str; 7] =
+    ["a.npy", "a.fvecs", "a.bvecs", "a.fbin", "a.safetensors", "a.npz", "a.i8bin"];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [format, more, header @ ..] = input else { return };

@@ -269,7 +269,8 @@ um_status um_map_file(struct um_manager *manager,
                       struct um_buffer **buffer);
 
 // Makes a buffer that updates a range of a file, which may be larger than RAM. The file has its
-// bytes after `um_flush` or `um_free`. "cuda-managed" has no such buffers.
+// bytes once `um_flush` has succeeded; `um_free` flushes too, but can only print a failure.
+// "cuda-managed" has no such buffers.
 um_status um_map_file_writable(struct um_manager *manager,
                                const char *path,
                                uint64_t offset,

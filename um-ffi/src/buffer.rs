@@ -63,7 +63,8 @@ pub unsafe extern "C" fn um_map_file(
 }
 
 /// Makes a buffer that updates a range of a file, which may be larger than RAM. The file has its
-/// bytes after `um_flush` or `um_free`. "cuda-managed" has no such buffers.
+/// bytes once `um_flush` has succeeded; `um_free` flushes too, but can only print a failure.
+/// "cuda-managed" has no such buffers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn um_map_file_writable(
     manager: *mut ManagerHandle,

@@ -130,11 +130,12 @@ impl WritableFile {
         self.check(&stamp)?;
         stamp.writers += 1;
         drop(stamp);
-        let written = parts.iter().try_for_each(|&part| {
-            // SAFETY: the caller vouches for the part.
-            self.file.write_all_at(unsafe { memory.bytes(part) }, self.offset + part.offset())
+        let written = uncached::write_out(&self.file, self.in_file(parts), || {
+            parts.iter().try_for_each(|&part| {
+                // SAFETY: the caller vouches for the part.
+                self.file.write_all_at(unsafe { memory.bytes(part) }, self.offset + part.offset())
+            })
         });
-        let written = written.and_then(|()| uncached::write_out(&self.file, self.in_file(parts)));
         let mut stamp = self.stamp.lock();
         stamp.writers -= 1;
         let modified = self.file.metadata().and_then(|found| found.modified());

@@ -73,9 +73,8 @@ impl SpillFile {
         });
         places.pages.insert(page.start, (offset, checksum));
         drop(places);
-        let written = self.file.write_all_at(bytes, offset);
-        let written =
-            written.and_then(|()| uncached::write_out(&self.file, offset..offset + page.len()));
+        let write = || self.file.write_all_at(bytes, offset);
+        let written = uncached::write_out(&self.file, offset..offset + page.len(), write);
         written.inspect_err(|_| self.free(page)).map_err(|cause| self.failed("write", cause))
     }
 

@@ -5,8 +5,16 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-/// Waits until the disk has these bytes, so that a failure shows while their source still exists.
-pub(super) fn write_out(file: &File, bytes: Range<u64>) -> io::Result<()> {
+/// Writes these bytes by `write`, and waits until the disk has them, so that a failure shows while
+/// their source still exists.
+pub(super) fn write_out(
+    file: &File,
+    bytes: Range<u64>,
+    write: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    // The system reports a late failure once for each open file, to whichever thread asks first.
+    let file = &File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    write()?;
     let all = libc::SYNC_FILE_RANGE_WAIT_BEFORE
         | libc::SYNC_FILE_RANGE_WRITE
         | libc::SYNC_FILE_RANGE_WAIT_AFTER;

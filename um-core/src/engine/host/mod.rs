@@ -128,6 +128,11 @@ impl Engine {
         }
     }
 
+    /// Whether the outcome of a read or a write of the page is still to come.
+    pub(super) fn is_in_transfer(&self, page: Page) -> bool {
+        self.host.transfers.contains_key(&page)
+    }
+
     /// Notes that something about the page has changed.
     pub(super) fn rank_again(&mut self, page: Page) {
         if self.table[page].has_host_page && self.is_ranked(page) {
@@ -171,7 +176,7 @@ impl Engine {
             slot if slot.state == State::InPlace => always || slot.pins > 0,
             slot => slot.state.is_resident() && slot.pins > 0 && awaits_copy(device),
         };
-        if self.host.transfers.contains_key(&page)
+        if self.is_in_transfer(page)
             || self.users.stored(span).any(|(_, users)| users.views > 0)
             || self.devices().any(in_use)
         {

@@ -209,7 +209,9 @@ impl Engine {
         let plain_only =
             self.written_bytes(page, |at| at.contains(Place::Host) && !at.contains(Place::Packed));
         let viewed = self.users.stored(span).any(|(_, users)| users.views > 0);
-        if self.table[page].has_host_page && plain_only == 0 && !viewed {
+        // A write to disk that has failed must still find the page.
+        let needed = plain_only > 0 || viewed || self.is_in_transfer(page);
+        if self.table[page].has_host_page && !needed {
             self.conceal(page);
             self.mark_absent(span, Location::Host);
             self.release_host_page(page);
