@@ -379,7 +379,10 @@ impl Engine {
             let moved =
                 self.written_bytes(page, |at| at.contains(DEVICE) && !at.contains(Place::Packed));
             match self.head_to_pack(page) {
-                Some(head) if wanted && head < moved => _ = self.pack(page, head, supply),
+                Some(head) if wanted && head < moved => {
+                    self.hasten_cooling(head);
+                    self.pack(page, head, supply);
+                }
                 _ => self.sample(page),
             }
         }

@@ -78,6 +78,14 @@ impl Engine {
         }
     }
 
+    /// Frees cooling cells until one can be had, for a head that would wait for the link in any case.
+    /// A page that left plain for want of a cell would come back plain, and take a shelf's frame.
+    pub(super) fn hasten_cooling(&mut self, head: u64) {
+        while !self.has_cells(head, 1) && !self.packing.cooling.is_empty() {
+            self.end_cooling(self.packing.cooling.len() - 1);
+        }
+    }
+
     pub(super) fn take_cell(&mut self, bytes: u64) -> Option<Cell> {
         self.end_cooling(COOLING);
         self.packing.on_device.take(bytes)

@@ -406,7 +406,7 @@ impl Engine {
     }
 
     /// Whether `count` cells can be had.
-    fn has_cells(&mut self, head: u64, count: usize) -> bool {
+    pub(super) fn has_cells(&mut self, head: u64, count: usize) -> bool {
         let cells: SmallVec<[Cell; 2]> = (0..count).map_while(|_| self.take_cell(head)).collect();
         let all = cells.len() == count;
         cells.into_iter().rev().for_each(|cell| self.packing.on_device.put_back(cell));
