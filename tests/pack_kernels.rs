@@ -7,15 +7,15 @@ use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig,
     PushKernelArg,
 };
-use um_pack::kernels::{Job, Kernel, PTX, THREADS};
+use um_pack::kernels::{Batch, Job, Kernel, PTX, THREADS};
 use um_pack::samples::Kind;
 use um_pack::{TILE_BYTES, directory_bytes, estimate, most_bytes, pack};
 
 #[repr(transparent)]
-struct Parameter(Job);
+struct Parameter<T>(T);
 
-// SAFETY: it has the layout of the kernels' `Job`.
-unsafe impl DeviceRepr for Parameter {}
+// SAFETY: it has the layout of the kernels' `Job` or `Batch`.
+unsafe impl<T: bytemuck::Pod> DeviceRepr for Parameter<T> {}
 
 struct Card {
     stream: Arc<CudaStream>,
@@ -45,13 +45,22 @@ impl Card {
         bytes
     }
 
-    fn run(&self, kernels: &[Kernel], job: Job) {
-        for &kernel in kernels {
-            let (grid_dim, block_dim) = ((kernel.blocks(&job), 1, 1), (THREADS, 1, 1));
-            let mut launch = self.stream.launch_builder(&self.functions[kernel as usize]);
-            let shape = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
-            // SAFETY: the job names live allocations of the sizes that it gives.
-            unsafe { launch.arg(&Parameter(job)).launch(shape) }.unwrap();
+    fn launch(&self, kernel: Kernel, blocks: u32, parameter: impl bytemuck::Pod) {
+        let (grid_dim, block_dim) = ((blocks, 1, 1), (THREADS, 1, 1));
+        let mut launch = self.stream.launch_builder(&self.functions[kernel as usize]);
+        let shape = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
+        // SAFETY: each job names live allocations of the sizes that it gives.
+        unsafe { launch.arg(&Parameter(parameter)).launch(shape) }.unwrap();
+    }
+
+    fn run(&self, kernels: &[Kernel], jobs: &[Job]) {
+        if kernels == [Kernel::Unpack] {
+            let mut batch = Batch::default();
+            jobs.iter().for_each(|job| batch.add(*job));
+            return self.launch(Kernel::Unpack, batch.blocks(), batch);
+        }
+        for &job in jobs {
+            kernels.iter().for_each(|&kernel| self.launch(kernel, kernel.blocks(&job), job));
         }
     }
 
@@ -63,9 +72,9 @@ impl Card {
         let mut job = Job { size: size.1, ..Job::new(plain.1, page.len() as u64) };
         pieces.iter().for_each(|(memory, address)| job.add_piece(*address, memory.len() as u64));
 
-        self.run(&[Kernel::Sample], job);
+        self.run(&[Kernel::Sample], &[job]);
         assert_eq!(self.download(&size.0), (estimate(page) as u32).to_le_bytes());
-        self.run(&[Kernel::Measure, Kernel::Pack], job);
+        self.run(&[Kernel::Measure, Kernel::Pack], &[job]);
         assert_eq!(self.download(&size.0), (packed.len() as u32).to_le_bytes());
         let found = pieces.each_ref().map(|piece| self.download(&piece.0)).concat();
         let (used, rest) = found.split_at(packed.len());
@@ -76,25 +85,27 @@ impl Card {
         let target = self.upload(&expected);
         expected[start..end].copy_from_slice(&page[start..end]);
         let range = Job { plain: target.1, start: start as u32, end: end as u32, ..job };
-        self.run(&[Kernel::Unpack], range);
+        let cut = (start + (end - start) / 3) as u32;
+        self.run(&[Kernel::Unpack], &[Job { end: cut, ..range }, Job { start: cut, ..range }]);
         assert!(self.download(&target.0) == expected, "case {seed}");
     }
 
-    /// Works on more pages than the cache holds, one launch after another.
+    /// Works on more pages than the cache holds, four at a time as a chunk's lease does.
     fn print_rates(&self, kind: Kind, page: &[u8]) {
         let size = self.upload(&[0; 4]);
         let room = vec![0; most_bytes(page.len())];
         let pages: Vec<_> = (0..16).map(|_| (self.upload(page), self.upload(&room))).collect();
+        let jobs = Vec::from_iter(pages.iter().map(|(plain, packed)| {
+            let mut job = Job { size: size.1, ..Job::new(plain.1, page.len() as u64) };
+            job.add_piece(packed.1, room.len() as u64);
+            job
+        }));
         print!("{kind:?} packs to {:.4}", pack(page).len() as f64 / page.len() as f64);
         let work = [&[Kernel::Sample][..], &[Kernel::Measure, Kernel::Pack], &[Kernel::Unpack]];
         for kernels in work {
             self.stream.synchronize().unwrap();
             let started = Instant::now();
-            for (plain, packed) in pages.iter().cycle().take(256) {
-                let mut job = Job { size: size.1, ..Job::new(plain.1, page.len() as u64) };
-                job.add_piece(packed.1, room.len() as u64);
-                self.run(kernels, job);
-            }
+            jobs.chunks(4).cycle().take(256 / 4).for_each(|jobs| self.run(kernels, jobs));
             self.stream.synchronize().unwrap();
             let each = started.elapsed() / 256;
             let rate = page.len() as f64 / each.as_secs_f64() / 1e9;

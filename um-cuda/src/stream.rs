@@ -242,6 +242,11 @@ impl UserStream {
         ))
     }
 
+    /// Whether it is the same stream on every thread, and of this context.
+    pub fn is_one_of(&self, context: &Context) -> bool {
+        self.raw != PER_THREAD && self.context.raw() == context.raw()
+    }
+
     pub fn belongs(stream: &Stream, gpus: &Gpus) -> bool {
         stream.downcast::<Self>().is_some_and(|stream| stream.manager == gpus.id)
     }

@@ -18,6 +18,11 @@ struct Job {
   u32 ends[8], tiles, start, end, count;
 };
 
+struct Batch {
+  Job jobs[8];
+  u32 count, blocks_each;
+};
+
 typedef u32 Plane[ROWS];
 
 #define INLINE static __device__ __forceinline__
@@ -339,8 +344,9 @@ extern "C" __global__ void __launch_bounds__(256) um_pack(const Job job) {
   for (u32 p = 0; p < 4; p++) write_plane(cursor, offsets[p], forms[p], p, planes[p]);
 }
 
-extern "C" __global__ void __launch_bounds__(256) um_unpack(const Job job) {
-  u32 group = job.start / (GROUP_TILES * TILE_BYTES) + blockIdx.x, tile = group * GROUP_TILES + warp();
+extern "C" __global__ void __launch_bounds__(256) um_unpack(const Batch batch) {
+  const Job& job = batch.jobs[blockIdx.x / batch.blocks_each];
+  u32 group = job.start / (GROUP_TILES * TILE_BYTES) + blockIdx.x % batch.blocks_each, tile = group * GROUP_TILES + warp();
   share_pieces(job);
   if ((tile + 1) * TILE_BYTES <= job.start || tile * TILE_BYTES >= job.end) return;
   u32 forms[4], offsets[4];

@@ -17,8 +17,10 @@ pub const PTX: &CStr = match CStr::from_bytes_with_nul(
 pub const THREADS: u32 = 256;
 /// The most pieces that a packed page can lie in.
 pub const MAX_PIECES: usize = 8;
+/// The most jobs of a batch.
+pub const MAX_JOBS: usize = 8;
 
-/// Each takes one [`Job`].
+/// Each takes one [`Job`], but for `Unpack`, which takes a [`Batch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
     /// Stores the [`estimate`](crate::estimate) for the plain page.
@@ -27,7 +29,7 @@ pub enum Kernel {
     Measure,
     /// The second half: writes the rest, and stores the size.
     Pack,
-    /// Does [`unpack`](crate::unpack) for a range, which goes to its place in the plain page.
+    /// Does [`unpack`](crate::unpack) for ranges, each of which goes to its place in the plain page.
     Unpack,
 }
 
@@ -40,7 +42,7 @@ impl Kernel {
         [c"um_sample", c"um_measure", c"um_pack", c"um_unpack"][self as usize]
     }
 
-    /// How many blocks to launch.
+    /// How many blocks a job needs.
     pub fn blocks(self, job: &Job) -> u32 {
         let group = (GROUP_TILES * TILE_BYTES) as u32;
         match self {
@@ -51,7 +53,7 @@ impl Kernel {
     }
 }
 
-/// The parameter of every kernel. Addresses and the lengths of pieces are multiples of 16.
+/// The work on one page. Addresses and the lengths of pieces are multiples of 16.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Job {
@@ -93,5 +95,34 @@ impl Job {
         let starts = [0].into_iter().chain(self.ends);
         let lengths = starts.zip(self.ends).map(|(start, end)| (end - start) as usize);
         self.pieces.into_iter().take(self.count as usize).zip(lengths)
+    }
+}
+
+/// Pages to unpack in one launch. No two of their ranges overlap.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Batch {
+    jobs: [Job; MAX_JOBS],
+    count: u32,
+    /// The blocks of each job: as many as the longest needs.
+    blocks_each: u32,
+}
+
+impl Batch {
+    /// Adds a job. Panics after [`MAX_JOBS`].
+    pub fn add(&mut self, job: Job) {
+        self.jobs[self.count as usize] = job;
+        self.count += 1;
+        self.blocks_each = self.blocks_each.max(Kernel::Unpack.blocks(&job));
+    }
+
+    /// The jobs so far.
+    pub fn jobs(&self) -> &[Job] {
+        &self.jobs[..self.count as usize]
+    }
+
+    /// How many blocks to launch.
+    pub fn blocks(&self) -> u32 {
+        self.count * self.blocks_each
     }
 }

@@ -88,20 +88,20 @@ static unsigned __vcmpltu4(unsigned a, unsigned b) { return by_byte(a, b, [](aut
 
 #include "../kernels/pack.cu"
 
-static Job job;
-
 // Blocks run last first, so that none can rely on what an earlier one wrote.
-static void launch(void (*kernel)(Job), unsigned blocks) {
+template <class Parameter>
+static void launch(void (*kernel)(Parameter), Parameter parameter, unsigned blocks) {
   static char stacks[THREADS][32 << 10];
-  static void (*running)(Job);
+  static void (*running)(Parameter);
+  static Parameter given;
   static bool ended[THREADS];
-  running = kernel;
+  running = kernel, given = parameter;
   for (blockIdx.x = blocks; blockIdx.x--;) {
     for (unsigned n = 0; n < THREADS; n++) {
       getcontext(&threads[n]);
       threads[n].uc_stack = {stacks[n], 0, sizeof stacks[n]};
       threads[n].uc_link = &scheduler;
-      makecontext(&threads[n], [] { running(job), ended[threadIdx.x] = true; }, 0);
+      makecontext(&threads[n], [] { running(given), ended[threadIdx.x] = true; }, 0);
       ended[n] = false;
     }
     while (std::count(ended, ended + THREADS, false)) {
@@ -116,20 +116,23 @@ int main(int count, char** arguments) {
   std::vector<char> plain(std::istreambuf_iterator<char>(std::cin), {});
   std::vector<std::vector<char>> pieces;
   u32 size, end = 0;
-  job = {(u64)plain.data(), (u64)&size};
+  Job job = {(u64)plain.data(), (u64)&size};
   job.tiles = plain.size() / TILE_BYTES, job.start = atoi(arguments[1]), job.end = atoi(arguments[2]);
   for (int n = 3; n < count; n++, job.count++) {
     job.pieces[job.count] = (u64)pieces.emplace_back(atoi(arguments[n]), 0xA5).data();
     job.ends[job.count] = end += pieces.back().size();
   }
 
-  launch(um_sample, 1);
+  launch(um_sample, job, 1);
   fwrite(&size, 4, 1, stdout);
-  launch(um_measure, (job.tiles + 7) / 8);
-  launch(um_pack, (job.tiles + 7) / 8);
+  launch(um_measure, job, (job.tiles + 7) / 8);
+  launch(um_pack, job, (job.tiles + 7) / 8);
   fwrite(&size, 4, 1, stdout);
   for (auto& piece : pieces) fwrite(piece.data(), 1, piece.size(), stdout);
   std::fill(plain.begin(), plain.end(), 0xEE);
-  launch(um_unpack, (job.end + 32767) / 32768 - job.start / 32768);
+  // The range is cut into two jobs of unequal length.
+  Batch batch = {{job, job}, 2, (job.end + 32767) / 32768 - job.start / 32768};
+  batch.jobs[0].end = batch.jobs[1].start = job.start + (job.end - job.start) / 3;
+  launch(um_unpack, batch, batch.count * batch.blocks_each);
   fwrite(plain.data(), 1, plain.size(), stdout);
 }

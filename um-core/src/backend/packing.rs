@@ -5,8 +5,8 @@
 
 use smallvec::SmallVec;
 
-use super::{Fence, RegionId, Span, Step};
-use crate::{Location, Result};
+use super::{Fence, RegionId, Span, Step, Stream};
+use crate::{Error, Location, Result};
 
 /// At most this many sizes are awaited at once, so tickets that far apart may share a place.
 pub const AWAITED_SIZES: u64 = 512;
@@ -116,6 +116,20 @@ impl From<PackStep> for Step {
 pub trait Packer: Send + Sync {
     /// Starts a step, as [`Backend::execute`](super::Backend::execute) does.
     fn execute(&self, step: &PackStep, after: &[Fence]) -> Result<Option<Fence>>;
+
+    /// How many steps [`unpack_on`](Self::unpack_on) takes at once for this stream, or 0.
+    fn most_on(&self, _stream: &Stream) -> usize {
+        0
+    }
+
+    /// Queues unpackings into frames on a stream of the program's. After an error none is queued.
+    ///
+    /// # Safety
+    ///
+    /// The steps are the engine's next, no more than `most_on` allows, and the stream has waited for their earlier users.
+    unsafe fn unpack_on(&self, _stream: &Stream, _steps: &[PackStep]) -> Result<()> {
+        Err(Error::invalid("this back end unpacks only on its own streams"))
+    }
 
     /// The size that a step found. Its fence has passed.
     fn size(&self, ticket: u64) -> u64;

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::hazards::Fences;
 use super::lifetimes::Leftover;
+use super::mover::Opening;
 use super::shared::{Locked, Shared, State};
 use crate::backend::{DriverPaging, Fault, FaultHandler, Span, Stream};
 use crate::engine::{Input, Ranges, RegionKind, over_limit};
@@ -66,7 +67,8 @@ impl Shared {
                 erased.try_for_each(|(span, _)| self.settle_before_erasing(state, *span))?;
                 self.check_turn(state, device.into())
             })?;
-            let started = self.finish(&mut state, ready_at);
+            let lease = Opening { ranges, stream, stopwatch: &self.stopwatch };
+            let started = self.finish(&mut state, ready_at, Some(&lease));
             self.unless_failed(&mut state, ticket, started)?;
             // Every range is checked, so that one more attempt reads all that failed.
             let mut read = Ok(());
@@ -137,7 +139,7 @@ impl Shared {
             }
             self.check_turn(state, Location::Host)
         })?;
-        let ready = self.finish(&mut state, ready_at).and_then(|()| {
+        let ready = self.finish(&mut state, ready_at, None).and_then(|()| {
             let mut fences = Fences::new();
             self.mover.hazards().collect(span, access.writes(), None, &mut fences);
             self.wait_for(&mut state, &fences)?;
@@ -205,8 +207,8 @@ impl Shared {
         outcome.map(|()| ticket)
     }
 
-    fn finish(&self, state: &mut Locked<'_>, ready_at: u64) -> Result<()> {
-        if self.synchronous { self.quiesce(state) } else { self.drive(state, ready_at) }
+    fn finish(&self, state: &mut Locked<'_>, ready_at: u64, lease: Option<&Opening>) -> Result<()> {
+        if self.synchronous { self.quiesce(state) } else { self.drive_for(state, ready_at, lease) }
     }
 
     /// On platforms where the host and kernels must take turns, refuses a use out of turn.
@@ -255,7 +257,7 @@ impl Shared {
         }
         // Raw pointers see discarded bytes until their pages have been concealed.
         let wait = state.exposed && matches!(input, Input::Discard(_));
-        ready_at.and_then(|ready_at| self.finish(&mut state, if wait { ready_at } else { 0 }))
+        ready_at.and_then(|ready_at| self.finish(&mut state, if wait { ready_at } else { 0 }, None))
     }
 
     pub fn advise(&self, span: Span, advice: Advice, set: bool) -> Result<()> {

@@ -49,11 +49,16 @@ impl Hazards {
     /// Every fence on `span`.
     pub fn all(&self, span: Span) -> Fences {
         let mut fences = Fences::new();
-        match self.heap.as_ref().filter(|pages| pages.heap.region() == span.region()) {
-            Some(pages) => pages.collect(span, &mut fences),
-            None => self.collect(span, true, None, &mut fences),
-        }
+        self.add_all(span, &mut fences);
         fences
+    }
+
+    /// Adds those to `fences`.
+    pub fn add_all(&self, span: Span, fences: &mut Fences) {
+        match self.heap.as_ref().filter(|pages| pages.heap.region() == span.region()) {
+            Some(pages) => pages.collect(span, fences),
+            None => self.collect(span, true, None, fences),
+        }
     }
 
     /// The heap's table, if `span` is in the heap.

@@ -11,7 +11,7 @@ use super::allocator::Allocator;
 use super::hazards::{Fences, wait_for};
 use super::health::Health;
 use super::lifetimes::Leftover;
-use super::mover::Mover;
+use super::mover::{Mover, Opening};
 use super::recording::Recording;
 use super::reentry::Occupant;
 use super::room::DiskErrors;
@@ -151,13 +151,23 @@ impl Shared {
     /// Returns when `count` steps have been started, and leaves the slow ones among the rest to
     /// the mover thread.
     pub(super) fn drive(&self, state: &mut Locked<'_>, count: u64) -> Result<()> {
+        self.drive_for(state, count, None)
+    }
+
+    /// The same, for a lease that is being opened.
+    pub(super) fn drive_for(
+        &self,
+        state: &mut Locked<'_>,
+        count: u64,
+        lease: Option<&Opening>,
+    ) -> Result<()> {
         let (started, queued) = self.mover.counts();
         if started == queued {
             return Ok(());
         }
         self.unlocked(state, || {
             if started < count {
-                self.stopwatch.time(|| self.mover.run_to(count))?;
+                self.stopwatch.time(|| self.mover.run_to(count, lease))?;
             }
             self.mover.run_quick();
             Ok(())

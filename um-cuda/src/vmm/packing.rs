@@ -1,15 +1,17 @@
-//! The steps on packed pages. Packing and unpacking each have a stream, since one that waits for a
-//! kernel or a copy must not hold up the other. Heads cross the link on the streams of other copies.
+//! The steps on packed pages. Packing has a stream, and so has unpacking that no lease is waiting for,
+//! since one that waits for a kernel or a copy must not hold up the other. Heads cross the link on the
+//! streams of other copies.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+use cudarc::driver::sys::CUstream;
 use smallvec::SmallVec;
 use um_core::backend::packing::Piece;
-use um_core::backend::{AWAITED_SIZES, Fence, PackStep, Packer, Quota, Span};
+use um_core::backend::{AWAITED_SIZES, Fence, PackStep, Packer, Quota, Span, Stream};
 use um_core::{Device, Error, ErrorKind, Location, Result};
-use um_pack::kernels::{Job, Kernel};
+use um_pack::kernels::{Batch, Job, Kernel, MAX_JOBS};
 
 use super::CudaBackend;
 use crate::context::Gpu;
@@ -17,7 +19,7 @@ use crate::driver::cu;
 use crate::kernels::{Function, Ptx};
 use crate::profile::Profiled;
 use crate::ring::Pinned;
-use crate::stream::Lane;
+use crate::stream::{Lane, UserStream};
 
 const DEVICE: Device = Device(0);
 static CODE: Ptx = Ptx(um_pack::kernels::PTX);
@@ -56,10 +58,9 @@ impl Codec {
     ///
     /// All that the job names must be mapped, and `after` must have its earlier users.
     unsafe fn run(&self, kernels: &[Kernel], job: Job, after: &[Fence]) -> Result<Option<Fence>> {
-        let lane = if kernels == [Kernel::Unpack] { &self.unpacking } else { &self.packing };
-        lane.run(after, |stream| {
+        self.packing.run(after, |stream| {
             kernels.iter().try_for_each(|&kernel| {
-                // SAFETY: passed on from the caller, and a job is each kernel's one parameter.
+                // SAFETY: passed on from the caller, and a job is these kernels' one parameter.
                 unsafe {
                     self.functions[kernel as usize].launch(kernel.blocks(&job).into(), job, stream)
                 }
@@ -110,6 +111,22 @@ impl CudaBackend {
         unsafe { codec.run(kernels, job, after) }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Packer::unpack_on`], and the device's context is current and the stream's.
+    unsafe fn unpack(&self, steps: &[PackStep], stream: CUstream) -> Result<()> {
+        let (mut batch, _range) = (Batch::default(), Profiled::new(format_args!("um unpack")));
+        for step in steps {
+            let PackStep::Unpack { span, ref from, to } = *step else {
+                return Err(Error::invalid(format!("{step:?} is no unpacking")));
+            };
+            batch.add(self.job(span, to, from)?);
+        }
+        let kernel = self.codec()?.functions[Kernel::Unpack as usize];
+        // SAFETY: the engine has given the bytes memory, and the pieces hold their packed pages.
+        unsafe { kernel.launch(batch.blocks().into(), batch, stream) }
+    }
+
     fn move_pieces(&self, pairs: &[(Piece, Piece)], after: &[Fence]) -> Result<Option<Fence>> {
         let (link, _range) = (&self.links[DEVICE.0], Profiled::new(format_args!("um copy packed")));
         let inward = pairs.iter().any(|(from, _)| from.at == Location::Host);
@@ -141,13 +158,26 @@ impl Packer for CudaBackend {
             PackStep::Pack { page, ref to, ticket } => {
                 self.read_frame(&[Kernel::Measure, Kernel::Pack], page, to, ticket, after)
             }
-            PackStep::Unpack { span, ref from, to } => {
-                let _range = Profiled::new(format_args!("um unpack"));
-                // SAFETY: the engine has given the bytes memory, and the pieces hold their packed page.
-                unsafe { self.codec()?.run(&[Kernel::Unpack], self.job(span, to, from)?, after) }
+            PackStep::Unpack { .. } => {
+                // SAFETY: the lane is of this context, and has waited for `after`.
+                let unpack = |stream| unsafe { self.unpack(std::slice::from_ref(step), stream) };
+                self.codec()?.unpacking.run(after, unpack)
             }
             PackStep::Move(ref pairs) => self.move_pieces(pairs, after),
         }
+    }
+
+    fn most_on(&self, stream: &Stream) -> usize {
+        let context = &self.gpus.get(DEVICE).context;
+        let usable =
+            stream.downcast::<UserStream>().is_some_and(|stream| stream.is_one_of(context));
+        if usable { MAX_JOBS } else { 0 }
+    }
+
+    unsafe fn unpack_on(&self, stream: &Stream, steps: &[PackStep]) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: passed on from the caller, who has asked `most_on`.
+        unsafe { self.unpack(steps, stream.handle() as CUstream) }
     }
 
     fn size(&self, ticket: u64) -> u64 {

@@ -1,6 +1,6 @@
 //! The kernels of `um-pack`, which um launches itself. The setting `packing` offers them.
 
-use um_pack::kernels::{Job, Kernel, THREADS};
+use um_pack::kernels::{Batch, Job, Kernel, THREADS};
 use um_pack::{TILE_BYTES, directory_bytes};
 
 use super::State;
@@ -10,7 +10,9 @@ impl State {
     pub(super) fn add_packing_kernels(&mut self) {
         for kernel in Kernel::ALL {
             let name = kernel.name().to_str().expect("the names are ASCII");
-            self.add_kernel(name, &[size_of::<Job>()], Box::new(move |launch| run(kernel, launch)));
+            let bytes =
+                if kernel == Kernel::Unpack { size_of::<Batch>() } else { size_of::<Job>() };
+            self.add_kernel(name, &[bytes], Box::new(move |launch| run(kernel, launch)));
         }
     }
 }
@@ -36,10 +38,20 @@ fn each_part(
 }
 
 fn run(kernel: Kernel, launch: &Launch) -> Result<(), Fault> {
-    let job: Job = launch.param(0);
+    let (jobs, blocks) = if kernel == Kernel::Unpack {
+        let batch: Batch = launch.param(0);
+        (batch.jobs().to_vec(), batch.blocks())
+    } else {
+        let job: Job = launch.param(0);
+        (vec![job], kernel.blocks(&job))
+    };
+    assert_eq!((launch.grid, launch.block), ([blocks, 1, 1], [THREADS, 1, 1]));
+    jobs.into_iter().try_for_each(|job| run_job(kernel, job, launch))
+}
+
+fn run_job(kernel: Kernel, job: Job, launch: &Launch) -> Result<(), Fault> {
     let page_bytes = job.tiles as usize * TILE_BYTES;
     let directory = directory_bytes(page_bytes);
-    assert_eq!((launch.grid, launch.block), ([kernel.blocks(&job), 1, 1], [THREADS, 1, 1]));
     assert!(
         job.each_piece()
             .all(|(address, length)| (job.plain | address | length as u64).is_multiple_of(16))

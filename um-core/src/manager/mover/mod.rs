@@ -6,6 +6,8 @@
 //!
 //! The mover's lock is taken after the manager's or alone, and is never held while a step runs.
 
+mod unpacking;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,10 +15,11 @@ use std::time::Duration;
 use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub(super) use self::unpacking::Opening;
 use super::hazards::{Fences, Hazards, wait_for};
 use super::health::Health;
 use super::supply::Memory;
-use crate::backend::{Backend, Backing, DiskStep, Fence, RegionId, Span, Step};
+use crate::backend::{Backend, Backing, DiskStep, Fence, PackStep, Packer, RegionId, Span, Step};
 use crate::span_map::SpanMap;
 use crate::{Device, Error, Location, Result};
 
@@ -43,6 +46,8 @@ struct Queue {
     running: bool,
     /// Whether that step has failed, so that the mover thread leaves it alone.
     stalled: bool,
+    /// Whether it left a kernel on a lease's stream, with no fence for its next try to follow.
+    unfenced: bool,
     closing: bool,
     hazards: Hazards,
     /// The last users of each unmapped frame.
@@ -94,15 +99,20 @@ impl Mover {
         (queue.done, queue.done + u64::from(queue.running) + queue.steps.len() as u64)
     }
 
-    /// Returns when `count` steps have been started.
-    pub fn run_to(&self, count: u64) -> Result<()> {
+    /// Returns when `count` steps have been started, for a `lease` if there is one.
+    pub fn run_to(&self, count: u64, lease: Option<&Opening>) -> Result<()> {
         let mut queue = self.queue.lock();
         while queue.done < count {
             self.health.check()?;
             if queue.running {
                 self.progress.wait(&mut queue);
-            } else {
-                self.run_next(&mut queue)?;
+                continue;
+            }
+            match lease.map(|lease| (lease, self.unpackings_for(lease, &queue))) {
+                Some((lease, steps)) if !steps.is_empty() => {
+                    self.unpack_for(lease, &steps, &mut queue)?;
+                }
+                _ => self.run_next(&mut queue)?,
             }
         }
         Ok(())
@@ -163,13 +173,16 @@ impl Mover {
                 .collect(),
             _ => Vec::new(),
         };
-        queue.running = true;
-        let outcome = MutexGuard::unlocked(queue, || self.execute(&step, &after));
-        queue.running = false;
-        queue.stalled = outcome.is_err();
-        self.progress.notify_all();
-        match self.health.watch(outcome) {
+        let unfenced = queue.unfenced;
+        let outcome = self.as_running(queue, || {
+            if unfenced {
+                self.backend.synchronize()?;
+            }
+            self.execute(&step, &after)
+        });
+        match outcome {
             Ok(fence) => {
+                queue.unfenced = false;
                 queue.done += 1;
                 queue.frames.extend(per_frame);
                 queue.note_started(&step, fence, &after);
@@ -180,6 +193,31 @@ impl Mover {
                 Err(error)
             }
         }
+    }
+
+    /// Starts the step that has just been taken from the queue, with the queue unlocked.
+    fn as_running(
+        &self,
+        queue: &mut MutexGuard<'_, Queue>,
+        start: impl FnOnce() -> Result<Option<Fence>>,
+    ) -> Result<Option<Fence>> {
+        queue.running = true;
+        let outcome = MutexGuard::unlocked(queue, start);
+        queue.running = false;
+        queue.stalled = outcome.is_err();
+        self.progress.notify_all();
+        self.health.watch(outcome)
+    }
+
+    fn packer(&self) -> Result<&dyn Packer> {
+        self.backend.packer().ok_or_else(|| Error::invalid("nothing packs"))
+    }
+
+    fn prepare_host_pieces(&self, step: &PackStep, after: &mut Fences) -> Result<()> {
+        step.host_spans().into_iter().try_for_each(|span| {
+            self.memory.disk.wait(span);
+            self.memory.stock.bind(span, after)
+        })
     }
 
     fn execute(&self, step: &Step, after: &Fences) -> Result<Option<Fence>> {
@@ -193,14 +231,8 @@ impl Mover {
             }
             Step::Disk(ref step) => return self.start_on_disk(step, after).map(|()| None),
             Step::Packing(ref step) => {
-                for span in step.host_spans() {
-                    self.memory.disk.wait(span);
-                    self.memory.stock.bind(span, &mut after)?;
-                }
-                let packer = self.backend.packer();
-                return packer
-                    .ok_or_else(|| Error::invalid("nothing packs"))?
-                    .execute(step, &after);
+                self.prepare_host_pieces(step, &mut after)?;
+                return self.packer()?.execute(step, &after);
             }
             Step::Copy { span, to: Location::Host, .. }
             | Step::Zero { span, at: Location::Host } => {
@@ -329,9 +361,8 @@ impl Queue {
             | Step::Discard { span }
             | Step::ReleaseHost(span) => self.hazards.all(*span),
             Step::Packing(step) => {
-                let mut fences: Fences =
-                    step.spans().into_iter().flat_map(|span| self.hazards.all(span)).collect();
-                fences.dedup();
+                let mut fences = Fences::new();
+                self.add_fences_before(step, &mut fences);
                 fences
             }
             Step::Disk(DiskStep::Read(transfer) | DiskStep::Write(transfer)) => {
@@ -344,16 +375,22 @@ impl Queue {
         }
     }
 
+    fn add_fences_before(&self, step: &PackStep, fences: &mut Fences) {
+        step.spans().into_iter().for_each(|span| self.hazards.add_all(span, fences));
+    }
+
+    fn note_packing(&mut self, step: &PackStep, fence: Option<&Fence>, after: &[Fence]) {
+        let Some(fence) = fence else { return };
+        step.spans().into_iter().for_each(|span| self.hazards.stepped(span, fence, after));
+        self.sizes.extend(step.ticket().map(|ticket| (ticket, fence.clone())));
+    }
+
     fn note_started(&mut self, step: &Step, fence: Option<Fence>, after: &[Fence]) {
         match *step {
             Step::Map { ref backing, .. } => {
                 frame_ids(backing).flatten().for_each(|id| drop(self.frames.remove(&id)));
             }
-            Step::Packing(ref step) => {
-                let Some(fence) = fence else { return };
-                step.spans().into_iter().for_each(|span| self.hazards.stepped(span, &fence, after));
-                self.sizes.extend(step.ticket().zip(Some(fence)));
-            }
+            Step::Packing(ref step) => self.note_packing(step, fence.as_ref(), after),
             Step::DestroyFrame(frame) => drop(self.frames.remove(&frame.id)),
             Step::Copy { span, .. } | Step::Zero { span, .. } | Step::Discard { span } => {
                 if let Some(fence) = &fence {
