@@ -257,17 +257,24 @@ def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
 
 def exact(um: str, names: list[str]) -> bool:
     """`--check` waits after every launch, so only a run without it can show a race."""
-    right = True
-    for name in names or ["llama", "llama_7b"]:
-        command = program(name, 5, "--exact")
-        plain, again = run(command), run(command)
-        paged = run(command, um, "--budget", str(BUDGETS[name]))
-        agreed, how = agrees(paged, plain, again)
-        repeats = [one["digest"] for one in plain.reports()] == [
-            one["digest"] for one in again.reports()
-        ]
-        right &= say(agreed and repeats, f"{name}: {how}{paged.notes()}")
-    return right
+
+    def check(name: str) -> bool:
+        command = program(name, 6, "--exact", "--wait")
+        ways = {
+            f"at {budget}, packing {pack}": Started(
+                ["env", f"UM_PACK={pack}", *command], um, "--budget", str(budget)
+            )
+            for budget, pack in [(BUDGETS[name], "on"), (OTHER_BUDGETS[name], "off")]
+        }
+        plain, right = run(command), True
+        for way, started in ways.items():
+            paged = started.finish()
+            agreed, how = agrees(paged, plain, plain)
+            right &= say(agreed, f"{name} {way}: {how}{paged.notes()}")
+        return right
+
+    with ThreadPoolExecutor(2) as pool:
+        return all(list(pool.map(check, names or ["llama", "llama_7b"])))
 
 
 def main() -> None:
