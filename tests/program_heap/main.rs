@@ -2,6 +2,8 @@
 
 mod rig;
 
+use std::time::{Duration, Instant};
+
 use rig::{PAGE, Program, Tensor, builder, driver};
 use um::{Backend, ErrorKind};
 use um_core::program::Use;
@@ -86,6 +88,26 @@ fn a_steady_step_that_fits_makes_no_mapping_call_and_no_wait() {
         assert_eq!(program.heap.is_paging(), once_too_large);
         program.finish(&driver);
     }
+}
+
+#[test]
+fn a_page_that_is_fetched_ahead_is_mapped_before_its_launch() {
+    let driver = driver("");
+    // A cycle that does not fit, so that the prefetcher gives pages other frames than they had.
+    let mut program = Program::new(builder(Backend::Cuda, 16).policy("lru").prefetch("sequential"));
+    let mut blocks = Vec::from_iter((0..41).map(|_| program.filled(PAGE)));
+    blocks[..8].iter_mut().for_each(|block| program.run(1, &mut [(block, Use::Read)]));
+    program.manager.synchronize().unwrap();
+    let next = program.heap.address() + blocks[8].block.offset;
+    let grants = || driver.calls_of("cuMemSetAccess").iter().filter(|c| c.args[0] == next).count();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while grants() < 2 {
+        assert!(Instant::now() < deadline, "nothing mapped it");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    program.run(1, &mut [(&mut blocks[8], Use::Read)]);
+    assert_eq!(grants(), 2);
+    program.finish(&driver);
 }
 
 #[test]
@@ -239,7 +261,7 @@ fn a_training_step_crosses_the_link_packed() {
         after.bytes_to_device + after.bytes_to_host - before.bytes_to_device - before.bytes_to_host
     };
     // Half of the tiles of its pages are constant, and the others nearly so.
-    assert!(2 * moved(um::Pack::On, 200) < moved(um::Pack::Off, 200));
+    assert!(2 * moved(um::Pack::Auto, 200) < moved(um::Pack::Off, 200));
     // This limit has just enough room for plain pages.
     assert!(moved(um::Pack::On, 44) > 0);
 }

@@ -74,6 +74,7 @@ impl Notes {
     pub fn report(&mut self, pager: &mut Pager, lost: bool) {
         let Some(outputs) = pager.outputs.take() else { return };
         pager.next_turn();
+        pager.heap.stop_working_ahead();
         if let Some(timer) = &mut pager.timer {
             timer.report(&pager.heap);
         }

@@ -217,6 +217,9 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(())
     }
 
+    /// From now on such frames are mapped only by that call, and by no thread of the back end's.
+    fn stop_mapping_ahead(&self) {}
+
     /// Takes away the first device's access to the pages of `span` that no span of `kept` touches,
     /// stale mappings included. The device is idle. Steps do not need that access.
     fn revoke_access(&self, _span: Span, _kept: &[Span]) -> Result<()> {

@@ -177,6 +177,11 @@ impl Shared {
         self.unlocked(&mut state, || self.backend.revoke_access(heap, kept))
     }
 
+    pub fn stop_working_ahead(&self) {
+        self.backend.stop_mapping_ahead();
+        self.memory.stock.close();
+    }
+
     pub fn note_kernel_time(&self, launch: u64, nanoseconds: u64) -> Result<()> {
         self.backend.check_process()?;
         let input = Input::Heap(HeapInput::KernelTime { launch, nanoseconds });

@@ -218,6 +218,12 @@ impl Heap {
         uses.iter().map(|(range, _)| self.span(range))
     }
 
+    /// Ends the threads that prepare for later launches, so that none is in the driver as the
+    /// process exits. Launches go on working.
+    pub fn stop_working_ahead(&self) {
+        self.manager.shared().stop_working_ahead();
+    }
+
     /// Puts in the recording how long a launch ran, counting from 0 the launches that succeeded.
     pub fn note_kernel_time(&self, launch: u64, seconds: f64) -> Result<()> {
         self.manager.shared().note_kernel_time(launch, (seconds * 1e9).round() as u64)

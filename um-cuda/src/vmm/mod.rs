@@ -2,7 +2,9 @@
 //! into them. It allocates no managed memory.
 
 mod host;
+mod mapper;
 mod memory;
+mod outward;
 mod packing;
 mod slot;
 mod steps;
@@ -21,7 +23,9 @@ use um_core::backend::{
 use um_core::{Device, Error, ErrorKind, Result};
 
 use self::host::HostPages;
+use self::mapper::Mapper;
 use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node};
+use self::outward::{Outward, Stretch};
 use self::packing::Codec;
 use self::slot::{Gallery, Maker};
 use self::window::Windows;
@@ -56,13 +60,31 @@ struct Link {
     /// Copies take these in turn, so that each covers the pause between two copies of the other.
     inward: [Arc<Lane>; 2],
     copies_in: AtomicUsize,
-    outward: Arc<Lane>,
-    windows: Mutex<Windows>,
+    outward: Outward,
+    windows: Arc<Mapper>,
 }
 
 impl Link {
     fn next_inward(&self) -> &Arc<Lane> {
         &self.inward[self.copies_in.load(Relaxed) % 2]
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Outward::copy`].
+    unsafe fn copy_in(&self, copies: &[Stretch], after: &[Fence]) -> Result<Option<Fence>> {
+        // SAFETY: passed on from the caller.
+        let queue = |stream| copies.iter().try_for_each(|copy| unsafe { copy.queue(stream) });
+        self.next_inward().run(after, queue)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Outward::copy`].
+    unsafe fn copy_out(&self, copies: &[Stretch], after: &[Fence]) -> Result<Option<Fence>> {
+        let yields = self.windows.lock_beside().expects_remap();
+        // SAFETY: passed on from the caller.
+        unsafe { self.outward.copy(copies, yields, after) }
     }
 }
 
@@ -181,8 +203,8 @@ unsafe impl Backend for CudaBackend {
             self.links.push(Link {
                 inward: [Lane::new(&gpu.context)?, Lane::new(&gpu.context)?],
                 copies_in: AtomicUsize::new(0),
-                outward: Lane::new(&gpu.context)?,
-                windows: Mutex::new(Windows::new(setup.page_bytes, rights)),
+                outward: Outward::new(&gpu.context)?,
+                windows: Mapper::new(Windows::new(setup.page_bytes, rights)),
             });
         }
         Ok(())
@@ -231,9 +253,12 @@ unsafe impl Backend for CudaBackend {
         let shown = region.host.address()..region.host.address() + region.bytes;
         let mut unmapped = twice(|| self.host.forget(id, shown.clone())).is_ok();
         for (link, window) in self.links.iter().zip(&region.windows) {
-            let _current = link.outward.context.enter();
-            let mut windows = link.windows.lock();
+            let _current = link.outward.lane.context.enter();
             let addresses = window.base..window.base + region.bytes;
+            if link.windows.lock_beside().lazy == addresses {
+                link.windows.stop();
+            }
+            let mut windows = link.windows.lock_at(&addresses);
             // The region's users have ended, and a wait for them could only fail.
             windows.retire(addresses.clone(), &[]);
             if windows.lazy == addresses {
@@ -284,8 +309,14 @@ unsafe impl Backend for CudaBackend {
     }
 
     fn map_lazily(&self, span: Span) -> Result<()> {
-        self.links[0].windows.lock().lazy = self.region(span)?.addresses(Device(0), span);
+        let windows = &self.links[0].windows;
+        windows.lock().lazy = self.region(span)?.addresses(Device(0), span);
+        windows.start(&self.gpus.get(Device(0)).context);
         Ok(())
+    }
+
+    fn stop_mapping_ahead(&self) {
+        self.links[0].windows.stop();
     }
 
     fn revoke_access(&self, span: Span, kept: &[Span]) -> Result<()> {
@@ -296,7 +327,8 @@ unsafe impl Backend for CudaBackend {
 
     fn grant_access(&self, span: Span) -> Result<()> {
         let (_current, region) = (self.enter()?, self.region(span)?);
-        self.links[0].windows.lock().grant(region.addresses(Device(0), span))
+        let addresses = region.addresses(Device(0), span);
+        self.links[0].windows.lock_at(&addresses).grant(addresses.clone())
     }
 
     fn create_stream(&self, device: Device) -> Result<Stream> {
@@ -320,12 +352,13 @@ unsafe impl Backend for CudaBackend {
 impl Drop for CudaBackend {
     fn drop(&mut self) {
         let _current = self.enter();
+        self.links.iter().for_each(|link| link.windows.stop());
         // The manager has waited for every lease, so only our own copies can be under way.
         for lane in self.codec.iter().flat_map(|codec| [&codec.packing, &codec.unpacking]) {
             let _ = twice(|| lane.synchronize());
         }
         for link in &self.links {
-            for lane in link.inward.iter().chain([&link.outward]) {
+            for lane in link.inward.iter().chain([&link.outward.lane, &link.outward.second]) {
                 let _ = twice(|| lane.synchronize());
             }
         }

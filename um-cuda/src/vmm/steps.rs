@@ -4,10 +4,11 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 use um_core::backend::{Backing, Fence, Frame, Span, Step};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
+use super::outward::Stretch;
 use super::window::Windows;
 use super::{CudaBackend, HostSide, Region};
 use crate::driver::cu;
@@ -36,13 +37,13 @@ impl CudaBackend {
                 self.map(device, span, backing, after).map(|()| None)
             }
             Step::Unmap { device, span, .. } => {
-                let first = self.region(span)?.window(device, span);
-                let mut windows = self.links[device.0].windows.lock();
-                windows.retire(first..first + span.len(), after);
+                let addresses = self.region(span)?.addresses(device, span);
+                let windows = &self.links[device.0].windows;
+                windows.lock_beside().retire(addresses.clone(), after);
                 // For debugging: a kernel that strays onto an evicted page then faults.
                 if self.synchronous {
                     let _current = self.gpus.get(device).context.enter()?;
-                    windows.unmap_range(first..first + span.len())?;
+                    windows.lock_at(&addresses).unmap_range(addresses.clone())?;
                 }
                 Ok(None)
             }
@@ -79,7 +80,7 @@ impl CudaBackend {
             Step::Map { device, span, ref backing } => {
                 let region = self.region(span)?;
                 let memories = self.memories(&region, span, backing)?;
-                let windows = self.links[device.0].windows.try_lock();
+                let windows = self.links[device.0].windows.try_lock_beside();
                 let first = region.window(device, span);
                 windows.is_some_and(|windows| {
                     is_lazy(&windows, first, backing) || windows.has(first, &memories)
@@ -110,13 +111,14 @@ impl CudaBackend {
     fn map(&self, device: Device, span: Span, backing: &[Backing], after: &[Fence]) -> Result<()> {
         let (region, link) = (self.region(span)?, &self.links[device.0]);
         let memories = self.memories(&region, span, backing)?;
-        let _current = link.outward.context.enter()?;
-        let (mut windows, first) = (link.windows.lock(), region.window(device, span));
-        match is_lazy(&windows, first, backing) {
-            true => windows.defer(first, &memories),
-            false => windows.map(first, &memories)?,
+        let _current = link.outward.lane.context.enter()?;
+        let (addresses, windows) = (region.addresses(device, span), &link.windows);
+        if is_lazy(&windows.lock_beside(), addresses.start, backing) {
+            windows.lock_beside().defer(addresses.start, &memories);
+            windows.wake();
+        } else {
+            windows.lock_at(&addresses).map(addresses.start, &memories)?;
         }
-        drop(windows);
         link.inward.iter().try_for_each(|lane| lane.follow(after))
     }
 
@@ -129,19 +131,20 @@ impl CudaBackend {
     ) -> Result<Option<Fence>> {
         let region = self.region(span)?;
         let (offset, bytes) = (span.offset(), span.len());
-        let lane = match (from, to) {
-            (_, Location::Device(to)) => self.links[to.0].next_inward(),
-            (Location::Device(from), _) => &self.links[from.0].outward,
+        let (link, inward) = match (from, to) {
+            (_, Location::Device(to)) => (&self.links[to.0], true),
+            (Location::Device(from), _) => (&self.links[from.0], false),
             _ => return Err(Error::invalid("a copy has a device at one end")),
         };
         let parts = match (&region.host, from, to) {
             (HostSide::Outer(home), Location::Host, Location::Device(to)) => {
                 // SAFETY: the engine has mapped the device's side, and `after` has every earlier user.
                 return unsafe {
-                    home.copy_in(offset, region.window(to, span), bytes, lane, after)
+                    home.copy_in(offset, region.window(to, span), bytes, link.next_inward(), after)
                 };
             }
             (HostSide::Outer(home), Location::Device(from), Location::Host) => {
+                let lane = &link.outward.lane;
                 // SAFETY: as above.
                 return unsafe {
                     home.copy_out(region.window(from, span), offset, bytes, lane, after)
@@ -150,24 +153,24 @@ impl CudaBackend {
             (_, Location::Device(_), Location::Device(_)) => smallvec![(span, 0)],
             _ => self.host.parts(span)?,
         };
-        lane.run(after, |stream| {
-            let first = region.window(Device(0), span);
-            let longest = self.links[0].windows.lock().longest_copy(first, to == Location::Host);
-            let mut pieces = parts.into_iter().flat_map(|(part, on_host)| {
-                part.split(longest).map(move |piece| (piece, on_host + (piece.start - part.start)))
+        let _current = link.outward.lane.context.enter()?;
+        let longest =
+            self.links[0].windows.lock_beside().longest_copy(region.window(Device(0), span));
+        let pieces = parts.into_iter().flat_map(|(part, on_host)| {
+            part.split(longest).map(move |piece| (piece, on_host + (piece.start - part.start)))
+        });
+        let copies = pieces.map(|(part, on_host)| {
+            let [to, from] = [to, from].map(|at| match at {
+                Location::Host => Ok(on_host),
+                Location::Device(device) => {
+                    self.links[device.0].windows.lock_beside().reach(region.window(device, part))
+                }
             });
-            pieces.try_for_each(|(part, on_host)| {
-                let [to, from] = [to, from].map(|at| match at {
-                    Location::Host => Ok(on_host),
-                    Location::Device(device) => {
-                        self.links[device.0].windows.lock().reach(region.window(device, part))
-                    }
-                });
-                let (to, from) = (to?, from?);
-                // SAFETY: as above, and the host's side is the slot that the page has.
-                unsafe { cu!(cuMemcpyAsync(to, from, part.len() as usize, stream)) }
-            })
-        })
+            Ok(Stretch { to: to?, from: from?, bytes: part.len() })
+        });
+        let copies: SmallVec<[Stretch; 4]> = copies.collect::<Result<_>>()?;
+        // SAFETY: as above, and the host's side is the slot that the page has.
+        unsafe { if inward { link.copy_in(&copies, after) } else { link.copy_out(&copies, after) } }
     }
 
     fn zero(&self, span: Span, at: Location, after: &[Fence]) -> Result<Option<Fence>> {
@@ -184,11 +187,15 @@ impl CudaBackend {
             }
             return Ok(None);
         };
-        let address = region.window(device, span);
-        // SAFETY: the engine has mapped the bytes, and `after` has every earlier user.
-        let fill =
-            |stream| unsafe { cu!(cuMemsetD8Async(address, 0, span.len() as usize, stream)) };
-        self.links[device.0].next_inward().run(after, fill)
+        let (link, first) = (&self.links[device.0], region.window(device, span));
+        link.next_inward().run(after, |stream| {
+            let mut windows = link.windows.lock_beside();
+            span.split(windows.longest_copy(first)).try_for_each(|part| {
+                let address = windows.reach(region.window(device, part))?;
+                // SAFETY: the engine has mapped the bytes, and `after` has every earlier user.
+                unsafe { cu!(cuMemsetD8Async(address, 0, part.len() as usize, stream)) }
+            })
+        })
     }
 
     fn destroy_frame(&self, frame: Frame, after: &[Fence]) -> Result<()> {
@@ -196,7 +203,7 @@ impl CudaBackend {
             return Ok(());
         };
         let link = &self.links[frame.device.0];
-        let _current = link.outward.context.enter()?;
+        let _current = link.outward.lane.context.enter()?;
         after.iter().try_for_each(|fence| fence.wait())?;
         link.windows.lock().unmap_memory(handle)?;
         let mut frames = self.frames.lock();

@@ -6,11 +6,13 @@
 //! is needed, by when its kernels have long ended, or is revived if the page gets the same memory.
 //!
 //! A program's host can be far ahead of a page's write-back when it asks for the page again. So in
-//! its heap a new mapping is put off until a launch needs it, and copies reach the frame by an alias.
+//! its heap a new mapping is *deferred*, to the mapper thread or else the launch that needs it, and
+//! copies reach the frame by an alias.
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use um_core::Result;
@@ -19,10 +21,8 @@ use um_core::backend::Fence;
 use super::memory::{Reservation, Rights};
 use crate::driver::cu;
 
-/// Granting access to a page takes about as long as the write-back that is under way. So while
-/// remaps are frequent, and for up to this many write-backs after, those go in small pieces.
+/// A remap in a heap is expected to be followed by others, for up to this many write-backs.
 const MOST_REMAPPING: u32 = 256;
-const PIECE_BYTES: u64 = 4 << 20;
 
 struct Mapping {
     /// The handle of its memory.
@@ -32,10 +32,45 @@ struct Mapping {
     last_users: Vec<Fence>,
 }
 
+/// What the mapper thread should do.
+pub(super) enum Next {
+    Nothing,
+    /// The next page's stale mapping still has users.
+    InUse,
+    Remap(Remap),
+}
+
+/// A page that is being mapped outside the lock.
+pub(super) struct Remap {
+    address: u64,
+    bytes: u64,
+    frame: u64,
+    rights: Arc<Rights>,
+    /// What is mapped there, as far as it has got.
+    mapping: Option<Mapping>,
+}
+
+impl Remap {
+    pub fn run(&mut self) -> Result<()> {
+        let (address, bytes) = (self.address, self.bytes as usize);
+        if self.mapping.is_some() {
+            // SAFETY: this is one whole mapping, and the work that used it has ended.
+            unsafe { cu!(cuMemUnmap(address, bytes)) }?;
+            self.mapping = None;
+        }
+        // SAFETY: the address is a page of one of our reservations, and has no mapping.
+        unsafe { cu!(cuMemMap(address, bytes, 0, self.frame, 0)) }?;
+        let granted = self.rights.grant(address, self.bytes);
+        self.mapping =
+            Some(Mapping { memory: self.frame, granted: granted.is_ok(), last_users: Vec::new() });
+        granted
+    }
+}
+
 /// The callers make the device's context current.
 pub(super) struct Windows {
     page_bytes: u64,
-    rights: Rights,
+    rights: Arc<Rights>,
     /// By device address.
     mappings: BTreeMap<u64, Mapping>,
     by_memory: FxHashMap<u64, FxHashSet<u64>>,
@@ -43,6 +78,11 @@ pub(super) struct Windows {
     pub lazy: Range<u64>,
     /// The frame that each of those is waiting for.
     deferred: BTreeMap<u64, u64>,
+    /// Whether the mapper thread runs, and the deferred pages that it has yet to look at.
+    pub maps_ahead: bool,
+    order: VecDeque<u64>,
+    /// The page that it is mapping, which is not among the mappings meanwhile.
+    being_mapped: Option<u64>,
     /// An address of its own, for each frame that has needed one.
     aliases: FxHashMap<u64, Reservation>,
     /// How many more write-backs are expected to meet a remap.
@@ -52,7 +92,20 @@ pub(super) struct Windows {
 impl Windows {
     pub fn new(page_bytes: u64, rights: Rights) -> Self {
         let (mappings, by_memory, lazy, deferred, aliases, remapping) = Default::default();
-        Self { page_bytes, rights, mappings, by_memory, lazy, deferred, aliases, remapping }
+        let (maps_ahead, order, being_mapped) = Default::default();
+        Self {
+            page_bytes,
+            rights: rights.into(),
+            mappings,
+            by_memory,
+            lazy,
+            deferred,
+            maps_ahead,
+            order,
+            being_mapped,
+            aliases,
+            remapping,
+        }
     }
 
     /// Notes the frames for the lazy pages from `first` on.
@@ -60,20 +113,66 @@ impl Windows {
         for (address, &frame) in (first..).step_by(self.page_bytes as usize).zip(frames) {
             if self.mappings.get(&address).is_none_or(|old| old.memory != frame) {
                 self.deferred.insert(address, frame);
+                self.order.extend(self.maps_ahead.then_some(address));
             }
         }
     }
 
-    /// The longest piece of a copy at `address`, to the host if it `saves`.
-    pub fn longest_copy(&mut self, address: u64, saves: bool) -> u64 {
-        if !self.lazy.contains(&address) {
-            return 1 << 62;
+    /// Takes out the first deferred page, if its address is idle.
+    pub fn begin_next(&mut self) -> Next {
+        while let Some(&address) = self.order.front() {
+            let old = self.mappings.get(&address);
+            let wanted = self.deferred.get(&address).copied();
+            let Some(frame) = wanted.filter(|frame| old.is_none_or(|old| old.memory != *frame))
+            else {
+                self.order.pop_front();
+                continue;
+            };
+            if !old.iter().flat_map(|old| &old.last_users).all(|user| user.has_passed()) {
+                return Next::InUse;
+            }
+            self.being_mapped = self.order.pop_front();
+            let (bytes, rights, mapping) =
+                (self.page_bytes, self.rights.clone(), self.remove(address));
+            return Next::Remap(Remap { address, bytes, frame, rights, mapping });
         }
-        if saves && self.remapping > 0 {
-            self.remapping -= 1;
-            return self.page_bytes.min(PIECE_BYTES);
+        Next::Nothing
+    }
+
+    /// Puts that page back. If it has lost the frame meanwhile, its mapping is stale and has no users.
+    pub fn end(&mut self, Remap { address, mapping, .. }: Remap) {
+        self.being_mapped = None;
+        let Some(mapping) = mapping else { return };
+        if self.deferred.get(&address) == Some(&mapping.memory) {
+            self.undefer(address);
         }
-        self.page_bytes
+        self.insert(address, mapping);
+    }
+
+    pub fn is_being_mapped(&self, addresses: &Range<u64>) -> bool {
+        let touches = |page: u64| page < addresses.end && addresses.start < page + self.page_bytes;
+        self.being_mapped.is_some_and(touches)
+    }
+
+    pub fn forget_order(&mut self) {
+        self.order.clear();
+    }
+
+    fn undefer(&mut self, address: u64) {
+        self.deferred.remove(&address);
+        self.remapping = MOST_REMAPPING.min(self.remapping + 2);
+    }
+
+    /// The longest piece of a copy at `address`. Lazy pages may each have an alias.
+    pub fn longest_copy(&self, address: u64) -> u64 {
+        if self.lazy.contains(&address) { self.page_bytes } else { 1 << 62 }
+    }
+
+    /// Counts a write-back, and says whether it is likely to meet a remap.
+    pub fn expects_remap(&mut self) -> bool {
+        let expected = self.remapping > 0;
+        self.remapping -= u32::from(expected);
+        expected
     }
 
     /// Where a copy can reach the byte at `address`, and the rest of its page.
@@ -115,9 +214,24 @@ impl Windows {
         self.unmap(address)?;
         // SAFETY: the address is a page of one of our reservations, and has no mapping.
         unsafe { cu!(cuMemMap(address, self.page_bytes as usize, 0, memory, 0)) }?;
-        self.mappings.insert(address, Mapping { memory, granted: false, last_users: Vec::new() });
-        self.by_memory.entry(memory).or_default().insert(address);
+        self.insert(address, Mapping { memory, granted: false, last_users: Vec::new() });
         Ok(())
+    }
+
+    fn insert(&mut self, address: u64, mapping: Mapping) {
+        self.by_memory.entry(mapping.memory).or_default().insert(address);
+        self.mappings.insert(address, mapping);
+    }
+
+    fn remove(&mut self, address: u64) -> Option<Mapping> {
+        let mapping = self.mappings.remove(&address)?;
+        if let Some(addresses) = self.by_memory.get_mut(&mapping.memory)
+            && addresses.remove(&address)
+            && addresses.is_empty()
+        {
+            self.by_memory.remove(&mapping.memory);
+        }
+        Some(mapping)
     }
 
     /// Gives access to the pages that these addresses touch. One call grants a whole run.
@@ -125,8 +239,7 @@ impl Windows {
         let first = addresses.start - addresses.start % self.page_bytes;
         while let Some((&address, &frame)) = self.deferred.range(first..addresses.end).next() {
             self.map_page(address, frame)?;
-            self.deferred.remove(&address);
-            self.remapping = MOST_REMAPPING.min(self.remapping + 2);
+            self.undefer(address);
         }
         let pages = self.mappings.range_mut(first..addresses.end);
         let mut pages: Vec<_> = pages.filter(|(_, mapping)| !mapping.granted).collect();
@@ -187,19 +300,13 @@ impl Windows {
     }
 
     fn unmap(&mut self, address: u64) -> Result<()> {
-        let Some(Mapping { memory, last_users, .. }) = self.mappings.get(&address) else {
+        let Some(Mapping { last_users, .. }) = self.mappings.get(&address) else {
             return Ok(());
         };
         last_users.iter().try_for_each(|fence| fence.wait())?;
         // SAFETY: this is one whole mapping, and the work that used it has ended.
         unsafe { cu!(cuMemUnmap(address, self.page_bytes as usize)) }?;
-        if let Some(addresses) = self.by_memory.get_mut(memory)
-            && addresses.remove(&address)
-            && addresses.is_empty()
-        {
-            self.by_memory.remove(memory);
-        }
-        self.mappings.remove(&address);
+        self.remove(address);
         Ok(())
     }
 }
