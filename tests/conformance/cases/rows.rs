@@ -6,6 +6,7 @@ use crate::harness::*;
 
 cases! {
     gathers_give_the_rows_in_the_order_asked: ANY,
+    a_list_that_is_uploaded_in_parts_keeps_its_order: ANY,
     gathers_read_files_and_adopted_memory: ANY,
     kernels_write_leased_rows_at_their_usual_addresses: ANY,
     bad_lists_change_nothing: ANY,
@@ -52,6 +53,18 @@ fn gathers_give_the_rows_in_the_order_asked(rig: &Rig) -> Outcome {
         let list = ends.chain(std::iter::repeat_with(|| random.below(rows))).take(count);
         assert_gathers(&table, &bytes[skip..], row_bytes, &Vec::from_iter(list), &stream);
     }
+    Ok(())
+}
+
+fn a_list_that_is_uploaded_in_parts_keeps_its_order(rig: &Rig) -> Outcome {
+    // A list is cut into batches whose scratch takes a 32nd of the budget.
+    const BUDGET: u64 = 128 << 20;
+    rig.allow(BUDGET);
+    let (manager, stream) = rig.start(rig.builder(0).page_size(2 << 20).budget(BUDGET))?;
+    let (items, mut random) = (pattern(1 << 16, 5), Random(7));
+    let rows = Vec::from_iter((0..(1 << 17) + 3).map(|_| random.below(items.len())));
+    let table = manager.alloc_from_slice(&items)?;
+    assert_gathers(&table, &items, 1, &rows, &stream);
     Ok(())
 }
 
