@@ -3,6 +3,7 @@
 //! Every call that can wait releases the interpreter's lock, and no thread of a manager takes it.
 //! `python/um/_core.pyi` lists what is here.
 
+mod ahead;
 mod allocator;
 mod buffer;
 mod dataset;

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use um::{Builder, Device, ManagedBuffer, Stats, Stream};
 
+use crate::ahead::Ahead;
 use crate::buffer::Buffer;
 use crate::dataset::{Dataset, Piece};
 use crate::waiting::interruptible;
@@ -16,6 +17,7 @@ use crate::{Patient, detached, exception};
 /// A manager, and its wrappers of the streams that are never destroyed.
 pub(crate) struct Home {
     lasting: Mutex<HashMap<(usize, u64), Stream>>,
+    pub ahead: Mutex<Ahead>,
     pub manager: um::Manager,
 }
 
@@ -103,7 +105,8 @@ impl Manager {
     #[new]
     fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
         let (manager, why) = detached(py, || settings.builder()?.build_explained())?;
-        let home = Patient::new(Arc::new(Home { manager, lasting: Mutex::default() }));
+        let (lasting, ahead) = Default::default();
+        let home = Patient::new(Arc::new(Home { manager, lasting, ahead }));
         Ok(Self { home, fallback: why.map(|why| why.to_string()) })
     }
 

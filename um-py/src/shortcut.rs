@@ -1,7 +1,7 @@
 //! The path of an operation on paged PyTorch weights, with no Python code on it.
 //!
 //! A [`Shortcut`] is the `__torch_function__` of the paged tensor class. For a function that neither
-//! writes nor keeps its arguments, it leases the weights in one call and passes their plain tensors
+//! writes nor keeps its arguments, it leases the weights, perhaps [`ahead`], and passes their plain tensors
 //! on. Every other call goes to the general handler, which gives the same results.
 
 use std::sync::Arc;
@@ -10,14 +10,13 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFrozenSet, PyTuple};
 
+use crate::ahead::{self, Weight};
 use crate::buffer::Buffer;
-use crate::detached;
 
 /// A paged weight: its bytes, and the tensor that is usable while they are leased.
 #[pyclass(frozen, module = "um._core")]
 pub(crate) struct Operand {
-    bytes: Py<Buffer>,
-    device: usize,
+    weight: Arc<Weight>,
     /// Gives the handle of the current stream, which is never destroyed.
     stream: Py<PyAny>,
     #[pyo3(get)]
@@ -28,14 +27,21 @@ pub(crate) struct Operand {
 impl Operand {
     #[new]
     fn new(bytes: Py<Buffer>, device: usize, stream: Py<PyAny>, plain: Py<PyAny>) -> Self {
-        Self { bytes, device, stream, plain }
+        Self { weight: Weight::new(bytes, device), stream, plain }
+    }
+}
+
+impl Drop for Operand {
+    /// A run that has its weight would keep a deleted model's memory.
+    fn drop(&mut self) {
+        Python::try_attach(ahead::interrupt);
     }
 }
 
 impl Operand {
     fn is_beside(&self, other: &Self) -> bool {
-        self.device == other.device
-            && Arc::ptr_eq(self.bytes.get().home(), other.bytes.get().home())
+        let (one, other) = (&self.weight, &other.weight);
+        one.device == other.device && Arc::ptr_eq(one.home(), other.home())
     }
 }
 
@@ -99,15 +105,12 @@ impl<'py> Call<'py> {
     }
 
     fn run(&self, function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, first) = (function.py(), self.operands[0].get());
-        let (home, handle) = (first.bytes.get().home(), first.stream.call0(py)?.extract(py)?);
-        let requests: Vec<_> =
-            self.operands.iter().map(|each| each.get().bytes.get().bytes().request(..)).collect();
-        let leases = detached(py, || {
-            home.manager.lease(requests, &home.stream(first.device, handle, true)?)
-        })?;
+        let py = function.py();
+        let stream = self.operands[0].get().stream.call0(py)?.extract(py)?;
+        let weights = Vec::from_iter(self.operands.iter().map(|each| each.get().weight.clone()));
+        let held = ahead::lease(py, &weights, stream)?;
         let result = function.call(&self.args, self.kwargs.as_ref());
-        let ended = detached(py, || leases.into_iter().try_for_each(um::Lease::release));
+        let ended = held.release(py);
         result.and_then(|result| ended.map(|()| result))
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use um::ProcessLock;
 
-use crate::exception;
+use crate::{ahead, exception};
 
 const PATIENCE: Duration = Duration::from_millis(50);
 
@@ -20,6 +20,15 @@ static ABANDONED: ProcessLock<Vec<(u32, JoinHandle<()>)>> = ProcessLock::new();
 
 /// Runs work that may wait, and lets other Python threads run meanwhile.
 pub(crate) fn detached<T: Send>(
+    py: Python<'_>,
+    work: impl Send + FnOnce() -> um::Result<T>,
+) -> PyResult<T> {
+    ahead::interrupt(py);
+    detached_in_order(py, work)
+}
+
+/// The same for the work of an operation on weights, which leaves those leased [`ahead`] as they are.
+pub(crate) fn detached_in_order<T: Send>(
     py: Python<'_>,
     work: impl Send + FnOnce() -> um::Result<T>,
 ) -> PyResult<T> {
@@ -36,6 +45,7 @@ pub(crate) fn interruptible<T: Send + 'static>(
     if !long {
         return detached(py, work);
     }
+    ahead::interrupt(py);
     await_abandoned(py)?;
     let abandon = |thread| ABANDONED.write().push((std::process::id(), thread));
     aside(py, work, abandon)?.map_err(exception)

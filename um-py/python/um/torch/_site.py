@@ -14,6 +14,8 @@ from .._numbers import Size, optional_size
 # A model's host code pauses between leases, and the copies under way must outlast the pause.
 _DEPTH = 8
 _SMALLEST_GPU_PAGE, _USUAL_GPU_PAGE = 2 << 20, 16 << 20
+# The host pays for each page that it unpacks. The depth is halved, for as many bytes in flight.
+_LARGE_GPU_PAGE = 2 * _USUAL_GPU_PAGE
 _AMPLE_PAGES = 256
 
 
@@ -92,7 +94,7 @@ class Target:
         if manager is not None:
             _hooks.given_or_new(budget, manager)
         self._budget, self._manager, self._device = optional_size(budget, "budget"), manager, device
-        self._smallest_expert = _USUAL_GPU_PAGE
+        self._smallest_expert = _LARGE_GPU_PAGE
         self._site: Site | None = None
 
     def expect(self, module: object, tensor: torch.Tensor) -> None:
@@ -103,15 +105,20 @@ class Target:
     def site(self) -> Site:
         if self._site is None:
             ordinal = current_ordinal() if self._device is None else self._device
+            page = self._page_size(ordinal)
+            depth = _DEPTH // 2 if page == _LARGE_GPU_PAGE else _DEPTH
             manager = self._manager or Manager(
-                self._budget, devices=[ordinal], depth=_DEPTH, page_size=self._page_size()
+                self._budget, devices=[ordinal], depth=depth, page_size=page
             )
             self._site = Site(manager, ordinal if ordinal in manager.devices else self._device)
         return self._site
 
-    def _page_size(self) -> int | None:
+    def _page_size(self, ordinal: int) -> int | None:
         """A page larger than an expert would move others with it."""
-        if self._smallest_expert == _USUAL_GPU_PAGE or not torch.cuda.is_available():
+        if not 0 <= ordinal < torch.cuda.device_count():
             return None
-        most = min(self._smallest_expert, (self._budget or 1 << 62) // _AMPLE_PAGES)
+        budget = self._budget or torch.cuda.get_device_properties(ordinal).total_memory
+        most = min(self._smallest_expert, budget // _AMPLE_PAGES)
+        if self._smallest_expert >= _USUAL_GPU_PAGE:
+            return _LARGE_GPU_PAGE if most == _LARGE_GPU_PAGE else None
         return 1 << most.bit_length() - 1 if most >= _SMALLEST_GPU_PAGE else _SMALLEST_GPU_PAGE
