@@ -10,10 +10,10 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pack {
-    /// Where it is sure not to be slower. That is nowhere so far, so it is the same as `Off`.
+    /// On `cuda`, with one device and a budget of 32 pages or more, if the kernels can be loaded.
     #[default]
     Auto,
-    /// On `cuda` and `sim`, with one device. It is an error if the kernels cannot be loaded.
+    /// On `sim` and with a smaller budget too. It is an error if the kernels cannot be loaded.
     On,
     /// Never.
     Off,

@@ -19,6 +19,9 @@ cases! {
     pages_are_unpacked_when_the_budget_has_room_again: PACKS,
     a_tight_host_limit_accepts_as_much_as_with_packing_off: PACKS,
     a_steady_packed_pass_maps_nothing_and_never_waits: PACKS | STAND_IN,
+    a_lease_unpacks_its_pages_in_one_launch_with_no_wait: PACKS | STAND_IN,
+    no_page_of_a_read_write_sweep_streams_plain: PACKS | STAND_IN,
+    an_unpacking_that_got_no_fence_ends_before_its_next_try: PACKS | STAND_IN,
     a_driver_call_that_fails_loses_no_packed_page: PACKS | STAND_IN,
     packing_stays_off_where_the_kernels_cannot_be_loaded: PACKS | STAND_IN,
 }
@@ -284,6 +287,59 @@ fn a_steady_packed_pass_maps_nothing_and_never_waits(rig: &Rig) -> Outcome {
         assert_eq!(rig.driver().calls_of("cuMemMap").len(), 0, "{pages} pages");
         assert_eq!(rig.driver().host_waits().len(), waits, "{pages} pages");
     }
+    Ok(())
+}
+
+/// Leases all of the data four pages at a time, with no kernel.
+fn lease_by_fours(data: &mut Swept, write: bool) -> Outcome<Stats> {
+    let (len, before) = (page_bytes(data.rig) as usize / 2, data.manager.stats());
+    for range in (0..data.expected.len()).step_by(len).map(|start| start..start + len) {
+        match write {
+            true => data.buffer.lease_mut(range, &data.stream)?.release()?,
+            false => data.buffer.lease(range, &data.stream)?.release()?,
+        }
+    }
+    let mut stats = data.manager.stats();
+    (stats.packs, stats.unpacks) = (stats.packs - before.packs, stats.unpacks - before.unpacks);
+    Ok(stats)
+}
+
+fn a_lease_unpacks_its_pages_in_one_launch_with_no_wait(rig: &Rig) -> Outcome {
+    let mut data = Swept::new(rig, builder(rig, Pack::On), Kind::Bf16, 72)?;
+    (0..8).try_for_each(|_| lease_by_fours(&mut data, false).map(drop))?;
+    data.manager.synchronize()?;
+    rig.driver().clear_calls();
+    let unpacks = lease_by_fours(&mut data, false)?.unpacks;
+    let calls = |function| rig.driver().calls_of(function).len();
+    assert!(unpacks > 2 * 18 && calls("cuLaunchKernel") <= 18, "{unpacks}");
+    assert_eq!(calls("cuStreamWaitEvent"), 0);
+    data.check();
+    Ok(())
+}
+
+fn no_page_of_a_read_write_sweep_streams_plain(rig: &Rig) -> Outcome {
+    let mut data = Swept::new(rig, builder(rig, Pack::On), Kind::Bf16, 128)?;
+    (0..5).try_for_each(|_| lease_by_fours(&mut data, true).map(drop))?;
+    let packs = lease_by_fours(&mut data, true)?.packs;
+    assert!(packs >= 125, "{packs} of 128");
+    data.check();
+    Ok(())
+}
+
+fn an_unpacking_that_got_no_fence_ends_before_its_next_try(rig: &Rig) -> Outcome {
+    let mut data = Swept::new(rig, builder(rig, Pack::On), Kind::Bf16, 72)?;
+    (0..8).try_for_each(|_| lease_by_fours(&mut data, false).map(drop))?;
+    let (other, page, mut failures) = (data.manager.stream()?, data.expected.len() / 72, 0);
+    for range in (0..72).map(|index| index * page..(index + 1) * page) {
+        rig.driver().fail(Failure::of("cuEventRecord"));
+        let lease = data.buffer.lease(range.clone(), &data.stream);
+        rig.driver().clear_failure();
+        failures += usize::from(lease.is_err());
+        drop(lease);
+        data.buffer.lease(range, &other)?.release()?;
+    }
+    assert!(failures > 8, "{failures}");
+    data.check();
     Ok(())
 }
 

@@ -31,7 +31,7 @@ pub struct Args {
     /// The eviction policy, such as auto, lru or arc [default: auto]
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
-    /// Pack the pages that cross the link: auto, on or off [default: auto, which is off]
+    /// Pack the pages that cross the link: auto, on or off [default: auto, which is on for cuda]
     #[arg(long, value_name = "WHEN")]
     pack: Option<um::Pack>,
     /// Record the run, with its kernels' times, for `um replay`

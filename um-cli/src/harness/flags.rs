@@ -26,7 +26,7 @@ pub struct Paging {
     /// How many frames to keep in flight; 0 turns pipelining off [default: 4]
     #[arg(long, global = true, value_name = "N")]
     depth: Option<usize>,
-    /// Pack the pages that do not fit: auto, on or off [default: auto, which is off]
+    /// Pack the pages that do not fit: auto, on or off [default: auto, which is on for cuda]
     #[arg(long, global = true, value_name = "WHEN")]
     pub pack: Option<Pack>,
     /// How much each kernel leases [default: derived from the budget]

@@ -244,8 +244,13 @@ impl Engine {
     }
 
     /// Works in groups, so that the first copies start while later pages are still being mapped.
+    /// Pages that only need unpacking are one group, and so share launches.
     pub(super) fn map_and_fill(&mut self, device: Device, pages: &[Page]) {
-        for group in pages.chunks((MERGE_BYTES >> self.page_shift).max(1) as usize) {
+        let group = match pages.iter().all(|&page| self.has_cell(page)) {
+            true => pages.len(),
+            false => (MERGE_BYTES >> self.page_shift) as usize,
+        };
+        for group in pages.chunks(group.max(1)) {
             group.iter().for_each(|&page| self.map(page, device));
             for &page in group {
                 if self.slot(page, device).state != State::InPlace {

@@ -196,11 +196,11 @@ impl Mover {
     }
 
     /// Starts the step that has just been taken from the queue, with the queue unlocked.
-    fn as_running(
+    fn as_running<T>(
         &self,
         queue: &mut MutexGuard<'_, Queue>,
-        start: impl FnOnce() -> Result<Option<Fence>>,
-    ) -> Result<Option<Fence>> {
+        start: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         queue.running = true;
         let outcome = MutexGuard::unlocked(queue, start);
         queue.running = false;
@@ -362,7 +362,7 @@ impl Queue {
             | Step::ReleaseHost(span) => self.hazards.all(*span),
             Step::Packing(step) => {
                 let mut fences = Fences::new();
-                self.add_fences_before(step, &mut fences);
+                step.spans().into_iter().for_each(|span| self.hazards.add_all(span, &mut fences));
                 fences
             }
             Step::Disk(DiskStep::Read(transfer) | DiskStep::Write(transfer)) => {
@@ -375,22 +375,16 @@ impl Queue {
         }
     }
 
-    fn add_fences_before(&self, step: &PackStep, fences: &mut Fences) {
-        step.spans().into_iter().for_each(|span| self.hazards.add_all(span, fences));
-    }
-
-    fn note_packing(&mut self, step: &PackStep, fence: Option<&Fence>, after: &[Fence]) {
-        let Some(fence) = fence else { return };
-        step.spans().into_iter().for_each(|span| self.hazards.stepped(span, fence, after));
-        self.sizes.extend(step.ticket().map(|ticket| (ticket, fence.clone())));
-    }
-
     fn note_started(&mut self, step: &Step, fence: Option<Fence>, after: &[Fence]) {
         match *step {
             Step::Map { ref backing, .. } => {
                 frame_ids(backing).flatten().for_each(|id| drop(self.frames.remove(&id)));
             }
-            Step::Packing(ref step) => self.note_packing(step, fence.as_ref(), after),
+            Step::Packing(ref step) => {
+                let Some(fence) = fence else { return };
+                step.spans().into_iter().for_each(|span| self.hazards.stepped(span, &fence, after));
+                self.sizes.extend(step.ticket().zip(Some(fence)));
+            }
             Step::DestroyFrame(frame) => drop(self.frames.remove(&frame.id)),
             Step::Copy { span, .. } | Step::Zero { span, .. } | Step::Discard { span } => {
                 if let Some(fence) = &fence {

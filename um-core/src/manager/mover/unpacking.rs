@@ -20,7 +20,19 @@ pub(in crate::manager) struct Opening<'a> {
     pub stopwatch: &'a Stopwatch,
 }
 
-pub(super) type Unpackings = SmallVec<[PackStep; 4]>;
+pub(super) type Unpackings = Vec<PackStep>;
+
+/// The bytes that the steps read or write. Neighbouring pages mostly have neighbouring heads.
+fn joined_spans(steps: &[PackStep]) -> SmallVec<[Span; 24]> {
+    let mut spans: SmallVec<[Span; 24]> = steps.iter().flat_map(PackStep::spans).collect();
+    spans.sort_unstable();
+    spans.dedup_by(|next, last| {
+        let touches = next.start <= last.end && next.region() == last.region();
+        last.end = if touches { last.end.max(next.end) } else { last.end };
+        touches
+    });
+    spans
+}
 
 impl Mover {
     /// The steps at the head of the queue that unpack the lease's pages, if its stream can do so.
@@ -55,19 +67,19 @@ impl Mover {
         queue: &mut MutexGuard<'_, Queue>,
     ) -> Result<()> {
         let first = queue.steps.pop_front().expect("the steps are in the queue");
-        let mut after = Fences::new();
-        steps.iter().for_each(|step| queue.add_fences_before(step, &mut after));
+        let (spans, mut after) = (joined_spans(steps), Fences::new());
+        spans.iter().for_each(|span| queue.hazards.add_all(*span, &mut after));
         let mut launched = false;
         let outcome = self.as_running(queue, || {
             self.launch(self.packer()?, lease, steps, &after)?;
             launched = true;
-            lease.stream.queue().record().map(Some)
+            lease.stream.queue().record()
         });
         queue.unfenced = launched && outcome.is_err();
         let fence = outcome.inspect_err(|_| queue.steps.push_front(first))?;
         queue.steps.drain(..steps.len() - 1);
         queue.done += steps.len() as u64;
-        steps.iter().for_each(|step| queue.note_packing(step, fence.as_ref(), &after));
+        spans.iter().for_each(|span| queue.hazards.stepped(*span, &fence, &after));
         Ok(())
     }
 
