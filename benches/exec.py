@@ -65,6 +65,7 @@ OTHER_BUDGETS = {
 }
 # 1.25 times what exceeds the budget.
 HOST_LIMITS = {"llama_7b": "37290MB"}
+ALSO_UNPACKED = ["llama", "llama_7b"]
 
 
 @dataclass
@@ -235,14 +236,15 @@ def times(um: str, names: list[str], modes: list[str], out: Path) -> bool:
         command = program(name, 3 if name in PEERS else STEPS.get(name, 10), "--wait")
         ways: dict[str, list[str]] = {"plain": []} if name in PEERS else {"plain": [], "fits": [um]}
         if budget := BUDGETS.get(name):
-            limits = ["--host-limit", HOST_LIMITS[name]] if name in HOST_LIMITS else []
-            ways["paged"] = [um, "--budget", budget, *limits]
-            ways["unpacked"] = ways["paged"]
+            ways["paged"] = [um, "--budget", budget]
+            if name in ALSO_UNPACKED:
+                ways["unpacked"] = [*ways["paged"], "--pack", "off"]
+            if name in HOST_LIMITS:
+                ways["limited"] = [*ways["paged"], "--host-limit", HOST_LIMITS[name]]
             trace = str(out / f"{name}.umtrace")
             ways["recorded"] = [um, "--budget", OTHER_BUDGETS[name], "--record", trace]
         for mode in (mode for mode in modes if mode in ways):
-            packing = ["env", "UM_PACK=off"] if mode == "unpacked" else []
-            waiting.append((name, mode, Started([*packing, *command], *ways[mode])))
+            waiting.append((name, mode, Started(command, *ways[mode])))
     for _, _, started in waiting:
         started.until_ready()
     right = True
@@ -262,7 +264,7 @@ def exact(um: str, names: list[str]) -> bool:
         command = program(name, 6, "--exact", "--wait")
         ways = {
             f"at {budget}, packing {pack}": Started(
-                ["env", f"UM_PACK={pack}", *command], um, "--budget", str(budget)
+                command, um, "--budget", str(budget), "--pack", pack
             )
             for budget, pack in [(BUDGETS[name], "on"), (OTHER_BUDGETS[name], "off")]
         }
@@ -284,12 +286,9 @@ def main() -> None:
     parser.add_argument("um")
     parser.add_argument("what", choices=["results", "exact", "times"])
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--modes", default="plain,fits,paged,recorded", help="also: unpacked")
+    parser.add_argument("--modes", default="plain,fits,paged,unpacked,limited,recorded")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for recordings")
     options = parser.parse_args()
-    # Packages that are installed read-only may have no compiled files.
-    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(Path(tempfile.gettempdir(), "um-pycache")))
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if options.what == "results":
         right = results(options.um, options.names)
     elif options.what == "exact":

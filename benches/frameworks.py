@@ -116,7 +116,7 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--tokens", type=int, default=24, help="the first eight are not timed")
     parser.add_argument("--rounds", type=int, default=3, help="turns of the plain model and um's")
-    parser.add_argument("--limit", type=int, default=150, help="seconds for each process")
+    parser.add_argument("--limit", type=int, default=240, help="seconds for each process")
     parser.add_argument("--rehearse", action="store_true", help="decode a tiny model on sim")
     parser.add_argument("--family", choices=FAMILIES, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -14,6 +14,9 @@ mkdir -p "$out"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 um=bundle/um
+# Packages that are installed read-only may have no compiled files.
+export PYTHONPYCACHEPREFIX=${PYTHONPYCACHEPREFIX:-$scratch/pycache}
+unset PYTHONDONTWRITEBYTECODE
 
 stage_doctor() { $um doctor && $um doctor --check cuda; }
 

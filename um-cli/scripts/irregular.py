@@ -13,7 +13,7 @@ import subprocess
 from typing import Any
 
 # The flag that counts a workload's passes, how many um gets, and how many of those warm up.
-WORKLOADS = {"bfs": ("--searches", 3, 1), "stencil": ("--iters", 6, 3)}
+WORKLOADS = {"bfs": ("--searches", 3, 1), "stencil": ("--iters", 9, 5)}
 # A baseline needs one pass to warm up, and a stencil in place takes seconds for each.
 BASELINE = 2, 1
 
@@ -40,12 +40,16 @@ def main() -> None:
         flag, *paged = WORKLOADS[name]
         run = ["run", name, "--backend", args.backend, "--size", str(2 * budget)]
         seconds = {}
+        paged_ways = {"um": ["--budget", str(budget)]}
+        # A search takes one lease of all the edges, so it packs nothing.
+        if name == "stencil":
+            paged_ways["packing off"] = [*paged_ways["um"], "--pack", "off"]
         for way, settings in {
-            "um": ["--budget", str(budget)],
+            **paged_ways,
             "all in place": ["--budget", str(budget), "--access", "in-place"],
             "all resident": ["--budget", str(3 * budget)],
         }.items():
-            count, warm_up = paged if way == "um" else BASELINE
+            count, warm_up = paged if way in paged_ways else BASELINE
             report = um(args.um, *run, flag, str(count), *settings)
             passes = report["pass_seconds"]
             seconds[way] = statistics.median(passes[warm_up:])

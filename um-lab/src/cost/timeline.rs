@@ -8,7 +8,8 @@
 //!
 //! A whole program's launches take their recorded times. Its host is slower, and counts: it runs
 //! only so far ahead, runs all steps itself, and remaps a page when a launch needs it.
-//! On an H200 such a remap takes as long as a page's copy while write-backs are under way.
+//! On an H200 such a remap takes as long as a page's copy while write-backs are under way. The back
+//! end makes some of them earlier, on another thread, which is not modelled.
 
 use std::collections::VecDeque;
 use std::ops::Range;
