@@ -32,7 +32,7 @@ pub struct Builder {
     spill_dir: Option<PathBuf>,
     pack: Option<Pack>,
     synchronous: Option<bool>,
-    record: Option<PathBuf>,
+    record: Option<recordings::Target>,
     sim: SimOptions,
 }
 
@@ -149,9 +149,16 @@ impl Builder {
     }
 
     /// Records the run to a file, for `um replay`. If another process is recording to it, such as
-    /// this one's parent, `.pid` and this process's number are added to the name.
+    /// this one's parent, `.pid` and this process's number are added to the name. If a manager of
+    /// this process is, building fails with [`ErrorKind::Conflict`].
     pub fn record(self, path: impl Into<PathBuf>) -> Self {
-        Self { record: Some(path.into()), ..self }
+        Self { record: Some(recordings::Target::Path(path.into())), ..self }
+    }
+
+    /// Records the run to a file that `um exec` has claimed.
+    #[doc(hidden)]
+    pub fn record_to(self, claim: Arc<crate::Claim>) -> Self {
+        Self { record: Some(recordings::Target::Claimed(claim)), ..self }
     }
 
     /// The simulator's own settings.

@@ -22,6 +22,7 @@
 mod borrowing;
 mod builder;
 mod choice;
+mod claim;
 mod dataset;
 mod global;
 mod recordings;
@@ -30,6 +31,9 @@ pub use builder::Builder;
 #[doc(no_inline)]
 pub use bytemuck::{Pod, Zeroable};
 pub use choice::Backend;
+// For `um exec`.
+#[doc(hidden)]
+pub use claim::Claim;
 pub use dataset::{Dataset, Element};
 pub use global::{StaticBuffer, global, set_global};
 // For the bindings.

@@ -1,102 +1,117 @@
-//! Creating the file of a recording, and never one that another process is writing.
+//! Choosing the file of a recording, and never one that is being written.
 //!
-//! A process locks what it records to. One that finds the lock taken, such as a child that has
-//! inherited `UM_RECORD`, adds its own number to the name.
+//! A process that finds its file [claimed](Claim), such as a child that has inherited `UM_RECORD`,
+//! adds its own number to the name.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 
 use um_core::host::ProcessLock;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Claim, Error, ErrorKind, Result};
+
+/// Where a builder was told to record.
+#[derive(Debug)]
+pub enum Target {
+    Path(PathBuf),
+    Claimed(Arc<Claim>),
+}
+
+/// An empty file to record to.
+pub struct Recording(Arc<Claim>);
+
+impl Write for Recording {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self.0).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        (&*self.0).flush()
+    }
+}
 
 /// The files of one process.
 #[derive(Default)]
 struct Own {
     process: u32,
-    paths: Vec<PathBuf>,
+    claims: Vec<Weak<Claim>>,
     /// For `UM_RECORD`: its value, the name that this process got, and how many managers used it.
     variable: Option<(OsString, PathBuf, usize)>,
-    /// Keeps that first file locked after its recording has ended.
-    lock: Option<File>,
+    /// Keeps that first file from later children after its recording has ended.
+    first: Option<Arc<Claim>>,
 }
 
 static OWN: ProcessLock<Own> = ProcessLock::new();
 
-/// The empty file for `path`, or else for `UM_RECORD` if that is set.
-pub fn create(path: Option<PathBuf>) -> Result<Option<File>> {
+/// The file for `target`, or else for `UM_RECORD` if that is set.
+pub fn create(target: Option<Target>) -> Result<Option<Recording>> {
     let mut own = OWN.write();
     if own.process != std::process::id() {
         *own = Own { process: std::process::id(), ..Own::default() };
     }
-    if let Some(path) = path {
-        return own.create(path).map(|(file, _)| Some(file));
-    }
-    let Some(value) = std::env::var_os("UM_RECORD").filter(|value| !value.is_empty()) else {
-        return Ok(None);
+    let claim = match (target, std::env::var_os("UM_RECORD")) {
+        (Some(Target::Claimed(claim)), _) => claim,
+        (Some(Target::Path(path)), _) => own.claim_named(&path)?,
+        (None, Some(value)) if !value.is_empty() => own.claim_for_variable(value)?,
+        (None, _) => return Ok(None),
     };
-    let (first, earlier) = match own.variable.take() {
-        Some((same, first, earlier)) if same == value => (first, earlier),
-        other => (value.clone().into(), other.map_or(0, |(.., earlier)| earlier)),
-    };
-    own.variable = Some((value.clone(), first.clone(), earlier + 1));
-    if earlier > 0 {
-        return own.create(numbered(first, earlier + 1)).map(|(file, _)| Some(file));
-    }
-    let (file, first) = own.create(first)?;
-    (own.variable, own.lock) = (Some((value, first, 1)), file.try_clone().ok().filter(is_regular));
-    Ok(Some(file))
+    claim.clear().map_err(|cause| uncreatable(claim.path(), cause))?;
+    Ok(Some(Recording(claim)))
 }
 
 impl Own {
-    fn create(&mut self, mut path: PathBuf) -> Result<(File, PathBuf)> {
+    /// Under another name, the program would go on to read its earlier run for this one.
+    fn claim_named(&mut self, path: &Path) -> Result<Arc<Claim>> {
+        let ended = |first: &&Arc<Claim>| Arc::strong_count(first) == 1 && first.locks(path);
+        if let Some(first) = self.first.as_ref().filter(ended) {
+            return Ok(first.clone());
+        }
+        if self.claims.iter().filter_map(Weak::upgrade).any(|claim| claim.locks(path)) {
+            let message = format!(
+                "another manager is recording to {}; finish that recording, or name another file",
+                path.display()
+            );
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        self.claim(path)
+    }
+
+    fn claim_for_variable(&mut self, value: OsString) -> Result<Arc<Claim>> {
+        let (first, earlier) = match self.variable.take() {
+            Some((same, first, earlier)) if same == value => (first, earlier),
+            other => (value.clone().into(), other.map_or(0, |(.., earlier)| earlier)),
+        };
+        self.variable = Some((value.clone(), first.clone(), earlier + 1));
+        if earlier > 0 {
+            let mut name = first.into_os_string();
+            name.push(format!(".{}", earlier + 1));
+            return self.claim(name.as_ref());
+        }
+        let claim = self.claim(&first)?;
+        self.variable = Some((value, claim.path().into(), 1));
+        // The reader of a pipe waits for it to be closed.
+        self.first = (!Claim::is_stream(&first)).then(|| claim.clone());
+        Ok(claim)
+    }
+
+    fn claim(&mut self, path: &Path) -> Result<Arc<Claim>> {
+        self.claims.retain(|claim| claim.strong_count() > 0);
+        let mut refusals = 0;
         loop {
-            match self.take(&path) {
-                Ok(Some(file)) => return Ok((file, path)),
-                Ok(None) => path = numbered(path, format_args!("pid{}", self.process)),
-                Err(cause) => {
-                    let message = format!("cannot create the recording {}", path.display());
-                    return Err(Error::with_source(ErrorKind::InvalidInput, message, cause));
-                }
+            let name = Claim::name(path, "pid", refusals);
+            if let Some(claim) = Claim::take(&name).map_err(|cause| uncreatable(&name, cause))? {
+                let claim = Arc::new(claim);
+                self.claims.push(Arc::downgrade(&claim));
+                return Ok(claim);
             }
+            refusals += 1;
         }
-    }
-
-    /// `None` if another process has it.
-    fn take(&mut self, path: &Path) -> io::Result<Option<File>> {
-        let file = File::options().write(true).create(true).truncate(false).open(path)?;
-        if !is_regular(&file) {
-            return Ok(Some(file));
-        }
-        let (is_taken, path) = (!try_lock(&file), path.canonicalize()?);
-        if !self.paths.contains(&path) {
-            if is_taken {
-                return Ok(None);
-            }
-            self.paths.push(path);
-        }
-        file.set_len(0).map(|()| Some(file))
     }
 }
 
-fn is_regular(file: &File) -> bool {
-    file.metadata().is_ok_and(|metadata| metadata.is_file())
-}
-
-/// Locks it until it is closed. False only if it is locked already: some file systems have no locks.
-fn try_lock(file: &File) -> bool {
-    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-    let whole = libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 };
-    // SAFETY: the descriptor is open, and the call only reads `whole`.
-    let locked = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &whole) } == 0;
-    locked || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
-}
-
-fn numbered(path: PathBuf, number: impl std::fmt::Display) -> PathBuf {
-    let mut name = path.into_os_string();
-    name.push(format!(".{number}"));
-    name.into()
+fn uncreatable(path: &Path, cause: io::Error) -> Error {
+    let message = format!("cannot create the recording {}", path.display());
+    Error::with_source(ErrorKind::InvalidInput, message, cause)
 }

@@ -1,5 +1,7 @@
 //! Recordings outlive children and exits, and a forked child never waits for its parent's threads.
 
+use std::io::Read;
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use um::{Device, Manager};
@@ -61,6 +63,73 @@ fn each_process_leaves_a_whole_recording_of_its_own() {
             "{files:?}"
         );
     }
+}
+
+fn recording_to(path: &Path) -> um::Result<Manager> {
+    Builder::new().backend(Backend::Sim).record(path).build()
+}
+
+#[test]
+fn a_second_manager_cannot_take_a_live_recording_by_any_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, link] = ["run", "link"].map(|name| folder.path().join(name));
+    let first = recording_to(&path).unwrap();
+    lease(&first, 2000);
+    std::fs::hard_link(&path, &link).unwrap();
+    for name in [&path, &link] {
+        assert_eq!(recording_to(name).unwrap_err().kind(), ErrorKind::Conflict);
+    }
+    first.finish_recording().unwrap();
+    assert_eq!(leases_in(&path), 2000);
+    lease(&recording_to(&path).unwrap(), 3);
+    assert_eq!(leases_in(&path), 3);
+}
+
+#[test]
+fn a_path_that_we_used_before_may_be_another_process_s_by_now() {
+    if let Some(path) = std::env::var_os(CHILD) {
+        let manager = recording_to(path.as_ref()).unwrap();
+        lease(&manager, 2000);
+        eprintln!("recording");
+        return drop(std::io::read_to_string(std::io::stdin()));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run");
+    lease(&recording_to(&path).unwrap(), 3);
+    let mut other = again(path.to_str().unwrap());
+    other.arg("--nocapture").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut other = other.spawn().unwrap();
+    other.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    lease(&recording_to(&path).unwrap(), 5);
+    let own = folder.path().join(format!("run.pid{}", std::process::id()));
+    let before_its_end = own.exists().then(|| leases_in(&own));
+    assert!(other.wait().unwrap().success());
+    assert_eq!((leases_in(&path), before_its_end), (2000, Some(5)));
+}
+
+#[test]
+fn a_forked_child_does_not_keep_an_ended_recording_claimed() {
+    if std::env::var(CHILD).is_err() {
+        return pass(&mut again("forking"));
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let first = recording_to(file.path()).unwrap();
+    // SAFETY: the child only sleeps, and ends with this thread at the latest.
+    let child = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            libc::sleep(60);
+            libc::_exit(0);
+        }
+        child
+    };
+    assert!(child > 0);
+    drop(first);
+    lease(&recording_to(file.path()).unwrap(), 3);
+    // SAFETY: the process is our child.
+    unsafe { libc::kill(child, libc::SIGKILL) };
+    assert_eq!(leases_in(file.path()), 3);
 }
 
 #[test]

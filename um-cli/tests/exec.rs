@@ -213,6 +213,24 @@ fn an_output_never_replaces_a_file_that_the_program_is_given() {
 }
 
 #[test]
+fn a_recording_that_is_being_written_is_left_to_its_writer() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run");
+    let writer = um::Builder::new().backend(um::Backend::Sim).record(&path).build().unwrap();
+    paged("", &["--record", path.to_str().unwrap()], &["plain"]).ended(0, &[]);
+    drop(writer.alloc::<u8>(1).unwrap().lease(.., &writer.stream().unwrap()).unwrap());
+    writer.finish_recording().unwrap();
+    let mut names: Vec<_> = folder.path().read_dir().unwrap().map(|f| f.unwrap().path()).collect();
+    names.sort();
+    let moved = names.iter().map(|name| {
+        let mut replay = Command::new(env!("CARGO_BIN_EXE_um"));
+        let ran = Ran::of(replay.arg("replay").arg(name).arg("--json")).ended(0, &[]);
+        serde_json::from_str::<Value>(&ran.out).unwrap()[0]["bytes_to_host"].as_u64().unwrap() > 0
+    });
+    assert_eq!(moved.collect::<Vec<_>>(), [false, true]);
+}
+
+#[test]
 fn statistics_on_a_standard_stream_are_added_to_what_it_holds() {
     let log = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&log, "earlier\n").unwrap();
