@@ -52,9 +52,10 @@ fn a_missing_library_an_old_driver_and_a_missing_symbol_each_give_an_error() {
     in_child(&um_standin::library_dir_without(&["cuMemMap"]), "", "lacks cuMemMap");
 }
 
-fn peak_resident_bytes() -> u64 {
+/// A size in `/proc/self/status`.
+fn status_bytes(field: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
 }
 
@@ -70,12 +71,12 @@ fn a_file_is_swept_within_the_pinned_limit_and_with_no_copy_in_memory() {
     file.as_file().set_len(128 * MIB).unwrap();
     let builder = Builder::new().backend(backend.parse().unwrap()).page_size(MIB / 4);
     let manager = builder.budget(4 * MIB).pinned_limit(4 * MIB).build().unwrap();
-    let (stream, before) = (manager.stream().unwrap(), peak_resident_bytes());
+    let (stream, before) = (manager.stream().unwrap(), status_bytes("VmHWM:"));
 
     let weights = manager.map_file::<u8>(file.path(), 0, 128 << 20).unwrap();
     weights.chunks(1, &stream).unwrap().for_each(|lease| drop(lease.unwrap()));
     manager.synchronize().unwrap();
-    let (stats, grown) = (manager.stats(), peak_resident_bytes() - before);
+    let (stats, grown) = (manager.stats(), status_bytes("VmHWM:") - before);
     assert!(stats.bytes_to_device >= 128 * MIB && stats.pinned_bytes <= 4 * MIB, "{stats:?}");
     assert!(grown < 32 * MIB, "the process grew by {grown} bytes");
 }

@@ -10,12 +10,17 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::backend::Span;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, host};
 
 const GROUPS_IN_PAGE: u64 = 16;
 /// A thread is worth starting for this many rows to count.
 const COUNTED_BY_THREAD: usize = 1 << 17;
 const MAX_THREADS: usize = 8;
+/// The most that the lists made from a list of rows take: for each row, and for each group.
+const BYTES_A_ROW: usize = 64;
+const BYTES_A_GROUP: usize = 256;
+/// The lists for fewer rows are small.
+const UNCHECKED_ROWS: usize = 4096;
 
 /// How a slice is cut into rows.
 #[derive(Clone, Copy)]
@@ -62,9 +67,20 @@ impl Table {
         Err(Error::new(ErrorKind::OutOfBounds, message))
     }
 
+    /// Fails if `ulimit` has no room to sort and group this many rows.
+    pub fn check_room_for(&self, rows: usize) -> Result<()> {
+        if rows < UNCHECKED_ROWS || !host::is_limited() {
+            return Ok(());
+        }
+        let groups = rows.min(self.group_of(self.rows) + 1);
+        let bytes = rows * BYTES_A_ROW + groups * BYTES_A_GROUP;
+        host::check_room(bytes as u64, "sorting so many rows")
+    }
+
     /// The groups that `rows[part]` touches, in order.
     pub fn groups(&self, rows: &[usize], part: Range<usize>) -> Result<Vec<Group>> {
         let (list, group_count) = (&rows[part.clone()], self.group_of(self.rows) + 1);
+        self.check_room_for(list.len())?;
         if list.len() < group_count / 4 {
             self.check(rows, part)?;
             let mut numbers = Vec::from_iter(list.iter().map(|&row| self.group_of(row)));

@@ -213,6 +213,7 @@ impl<T: Pod> ManagedSlice<T> {
 
     /// Reads checked rows in the order of their addresses, neighbours through one view.
     fn copy_rows(&self, table: &Table, rows: &[usize], out: &mut [u8]) -> Result<()> {
+        table.check_room_for(rows.len())?;
         let bytes = ManagedSlice::<u8>::new(self.allocation.clone(), self.span);
         let (row_bytes, from_file) = (table.row_bytes as usize, self.is_read_only());
         let at = |rows: Range<usize>| rows.start * row_bytes..rows.end * row_bytes;

@@ -254,6 +254,16 @@ impl Engine {
         (count as u64) << self.page_shift
     }
 
+    /// How many pages have an entry in its tables.
+    pub(crate) fn known_pages(&self) -> u64 {
+        self.table.len() as u64
+    }
+
+    /// Whether each page that a range touches has one.
+    pub(crate) fn knows_all_of(&self, span: Span) -> bool {
+        self.numbers(span).all(|number| self.table.find(number).is_some())
+    }
+
     fn pool(&self, device: Device) -> Result<&Pool> {
         self.pools.get(device.0).ok_or_else(|| {
             Error::invalid(format!("there is no {device}; the manager has {}", self.pools.len()))

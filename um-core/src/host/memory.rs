@@ -90,6 +90,28 @@ pub fn vec_for<T>(len: usize, purpose: &str) -> Result<Vec<T>> {
     items.try_reserve_exact(len).map(|()| items).map_err(|_| refused(bytes as u64, purpose))
 }
 
+/// Whether `ulimit -v` or `-d` is set.
+pub(crate) fn is_limited() -> bool {
+    ulimit(libc::RLIMIT_AS as _).or_else(|| ulimit(libc::RLIMIT_DATA as _)).is_some()
+}
+
+/// Fails if `ulimit` leaves the process less than `bytes`, for allocations that cannot fail. A trial
+/// allocation would not do: while it lasted, another thread's could end the process.
+pub(crate) fn check_room(bytes: u64, purpose: &str) -> Result<()> {
+    let sizes = read_to_string("/proc/self/statm").unwrap_or_default();
+    // SAFETY: `sysconf` only reads a setting.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+    let room = |(resource, column): (libc::c_int, usize)| {
+        let pages: u64 = sizes.split(' ').nth(column)?.parse().ok()?;
+        Some(ulimit(resource)?.saturating_sub(pages * page))
+    };
+    let limits = [(libc::RLIMIT_AS as _, 0), (libc::RLIMIT_DATA as _, 5)];
+    match limits.into_iter().filter_map(room).any(|room| room < bytes) {
+        true => Err(refused(bytes, purpose)),
+        false => Ok(()),
+    }
+}
+
 /// The number after `name` on the line that starts with it.
 fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| {

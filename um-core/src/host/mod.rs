@@ -5,6 +5,7 @@ mod memory;
 
 pub use fork::{Process, ProcessLock};
 pub use memory::{arena_bytes, available, limits_in_force, refused, total, vec_for};
+pub(crate) use memory::{check_room, is_limited};
 
 /// Whether `UM_NO_MANAGED` is set, which keeps um from allocating CUDA managed memory.
 pub fn forbids_managed_memory() -> bool {

@@ -41,8 +41,10 @@ impl Shared {
     /// Begins a block, which is ready for kernels unless the heap pages. Returns whether it does.
     pub fn allocate_block(&self, block: Span) -> Result<bool> {
         let mut state = self.lock()?;
+        let input = Input::Heap(HeapInput::Allocate(block));
+        state.admit(&input)?;
         let mut allocate = || {
-            let ready_at = self.apply(&mut state, &Input::Heap(HeapInput::Allocate(block)))?;
+            let ready_at = self.apply(&mut state, &input)?;
             // Pages that kernels could use before need no second look.
             if !state.engine.is_paging() && state.heap_settled_at.is_none_or(|at| ready_at > at) {
                 let unknown = state.heap_settled_at.is_none();

@@ -141,6 +141,7 @@ impl Shared {
             entered.map(|_| addresses).inspect_err(|_| self.backend.release(id))
         });
         let addresses = entered.inspect_err(|_| state.allocator.return_id(id))?;
+        state.tables.check_again();
         if kind.has_host_pages() {
             self.memory.stock.add_region(id, addresses.host);
         }

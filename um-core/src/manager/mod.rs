@@ -17,6 +17,7 @@ mod room;
 mod shared;
 mod stock;
 mod supply;
+mod tables;
 mod waits;
 mod watchers;
 
@@ -106,6 +107,7 @@ impl Manager {
                 leftovers: Vec::new(),
                 disk_errors: Default::default(),
                 copied_bytes: 0,
+                tables: Default::default(),
                 exposed: false,
                 concealed_at: 0,
                 heap_settled_at: None,

@@ -70,6 +70,7 @@ impl Shared {
         input: &Input,
         mut prepare: impl FnMut(&mut Locked<'_>) -> Result<()>,
     ) -> Result<u64> {
+        state.admit(input)?;
         let mut refused = false;
         loop {
             self.repay(state, self.memory.pinned.take_returned());

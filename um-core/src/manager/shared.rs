@@ -16,6 +16,7 @@ use super::recording::Recording;
 use super::reentry::Occupant;
 use super::room::DiskErrors;
 use super::supply::{Machine, Memory};
+use super::tables::Tables;
 use super::waits::Stopwatch;
 use super::watchers::Watchers;
 use crate::backend::{Backend, Capabilities, FaultHandler, Fence, Span};
@@ -50,6 +51,7 @@ pub(super) struct State {
     pub disk_errors: DiskErrors,
     /// The size of the open views of files, which are copies.
     pub copied_bytes: u64,
+    pub tables: Tables,
     /// Whether a unified address has been handed out, so that faults can happen.
     pub exposed: bool,
     /// How many steps must have run before no freed bytes show at a unified address.
@@ -59,6 +61,13 @@ pub(super) struct State {
     pub heap_settled_at: Option<u64>,
     /// Kernels that were using bytes when those were erased, before faults could happen.
     pub users_of_erased: Vec<Fence>,
+}
+
+impl State {
+    /// Fails if `ulimit` has no room for what the input may add to the tables of pages.
+    pub fn admit(&mut self, input: &Input) -> Result<()> {
+        self.tables.admit(&self.engine, input)
+    }
 }
 
 pub(super) type Locked<'a> = MutexGuard<'a, State>;
@@ -121,8 +130,13 @@ impl Shared {
 
     /// Gives the engine an input and queues its steps. Returns how many steps must have run.
     pub(super) fn apply(&self, state: &mut State, input: &Input) -> Result<u64> {
-        let mut machine =
-            Machine::new(&*self.backend, &self.memory, &self.stopwatch, self.page_bytes());
+        let mut machine = Machine::new(
+            &*self.backend,
+            &self.memory,
+            &self.stopwatch,
+            &state.tables,
+            self.page_bytes(),
+        );
         let ready_at = self.in_engine.during(|| state.engine.apply(input, &mut machine));
         self.mover.push(state.engine.steps());
         state.recording.write(|writer| writer.record(input, &machine.refusals));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::stock::Stock;
+use super::tables::Tables;
 use super::waits::Stopwatch;
 use crate::backend::{Backend, Frame, Quota, Span};
 use crate::disk::Disk;
@@ -30,6 +31,7 @@ pub(super) struct Machine<'a> {
     backend: &'a dyn Backend,
     memory: &'a Memory,
     stopwatch: &'a Stopwatch,
+    tables: &'a Tables,
     page_bytes: u64,
     asked: u64,
     pub refusals: Vec<Refusal>,
@@ -40,9 +42,10 @@ impl<'a> Machine<'a> {
         backend: &'a dyn Backend,
         memory: &'a Memory,
         stopwatch: &'a Stopwatch,
+        tables: &'a Tables,
         page_bytes: u64,
     ) -> Self {
-        Self { backend, memory, stopwatch, page_bytes, asked: 0, refusals: Vec::new() }
+        Self { backend, memory, stopwatch, tables, page_bytes, asked: 0, refusals: Vec::new() }
     }
 
     fn answer(&mut self, make: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
@@ -79,12 +82,18 @@ impl<'a> Machine<'a> {
 
 impl Supply for Machine<'_> {
     fn frame(&mut self, frame: Frame) -> Result<()> {
-        self.answer(
-            |this| if frame.staged { this.stage(frame) } else { this.backend.create_frame(frame) },
-        )
+        self.answer(|this| {
+            this.tables.check_room()?;
+            if frame.staged { this.stage(frame) } else { this.backend.create_frame(frame) }
+        })
     }
 
     fn host_page(&mut self, _page: Span) -> Result<()> {
-        self.answer(|this| this.memory.stock.promise())
+        self.answer(|this| {
+            if this.backend.host_slots().is_some() {
+                this.tables.check_room()?;
+            }
+            this.memory.stock.promise()
+        })
     }
 }
