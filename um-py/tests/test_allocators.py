@@ -63,6 +63,28 @@ def test_an_interrupted_hook_gives_a_sound_pointer_and_keeps_the_interrupt():
     assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"[None]\n"
 
 
+@pytest.mark.parametrize("raised", ["TimeoutError(7)", "SystemExit(7)", "KeyboardInterrupt(7)"])
+def test_what_any_signal_handler_raises_in_the_hook_reaches_the_program(raised):
+    program = f"""if True:
+        import ctypes, signal, um
+        def handler(number, frame):
+            raise {raised}
+        signal.signal(signal.SIGTERM, handler)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        kind = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+        hook = kind(um._core.torch_hook(lambda size, ordinal: signal.raise_signal(signal.SIGTERM)))
+        given = []
+        try:
+            given.extend(map(hook, [0, 0], [0, 0], [None, None]))
+            for _ in range(1000):
+                pass
+        except BaseException as error:
+            print(given, repr(error))
+    """
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == (f"[None, None] {raised}\n", "")
+
+
 def test_falling_back_to_the_simulator_warns_once():
     program = "import um; [um.Manager('16MiB', backend=name) for name in ('sim', 'auto', 'auto')]"
     command = [sys.executable, "-W", "always", "-c", program]
