@@ -9,7 +9,7 @@ use um::{Access, Advice, Device, Error, Location, Residence, SharedBuffer};
 
 use crate::lease::{Lease, Open};
 use crate::manager::{Counters, Home, counters};
-use crate::waiting::interruptible;
+use crate::waiting::{CompletesFile, interruptible};
 use crate::{Patient, detached, exception};
 
 /// From these sizes on, a call may take a second: bytes that a disk may have to give, bytes that
@@ -19,7 +19,14 @@ const LONG_MOVE: usize = 1 << 30;
 const MANY_ROWS: usize = 1 << 17;
 
 #[pyclass(frozen, module = "um._core")]
-pub(crate) struct Buffer(Patient<(SharedBuffer<u8>, Arc<Home>)>);
+pub(crate) struct Buffer(Patient<Contents>);
+
+struct Contents {
+    /// For a writable file, shared by its parts.
+    file: Option<Arc<CompletesFile>>,
+    bytes: SharedBuffer<u8>,
+    home: Arc<Home>,
+}
 
 /// An open host view. It ends when the last reference to it goes.
 #[pyclass(frozen, module = "um._core")]
@@ -44,6 +51,14 @@ fn row_numbers(bytes: &[u8]) -> Cow<'_, [usize]> {
         .map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
 }
 
+/// The same, for work that may outlive the bytes.
+fn owned_row_numbers(bytes: &[u8]) -> PyResult<Vec<usize>> {
+    let (numbers, _) = bytes.as_chunks();
+    let mut rows = um::vec_for(numbers.len(), "a list of rows").map_err(exception)?;
+    rows.extend(numbers.iter().copied().map(usize::from_ne_bytes));
+    Ok(rows)
+}
+
 fn location(device: Option<usize>) -> Location {
     device.map_or(Location::Host, |device| Device(device).into())
 }
@@ -64,18 +79,16 @@ fn advice(name: &str, device: Option<usize>) -> um::Result<Advice> {
 }
 
 impl Buffer {
-    pub fn new(bytes: SharedBuffer<u8>, home: Arc<Home>) -> Self {
-        Self(Patient::new((bytes, home)))
+    pub fn new(bytes: SharedBuffer<u8>, home: Arc<Home>, file: Option<Arc<CompletesFile>>) -> Self {
+        Self(Patient::new(Contents { file, bytes, home }))
     }
 
     pub fn bytes(&self) -> &SharedBuffer<u8> {
-        let (bytes, _) = &*self.0;
-        bytes
+        &self.0.bytes
     }
 
     pub fn home(&self) -> &Arc<Home> {
-        let (_, home) = &*self.0;
-        home
+        &self.0.home
     }
 
     /// Runs a call that moves up to all of the bytes.
@@ -107,7 +120,8 @@ impl Buffer {
     }
 
     fn part(&self, start: usize, end: usize) -> PyResult<Self> {
-        Ok(Self::new(self.bytes().part(start..end).map_err(exception)?, self.home().clone()))
+        let part = self.bytes().part(start..end).map_err(exception)?;
+        Ok(Self::new(part, self.home().clone(), self.0.file.clone()))
     }
 
     fn view(&self, py: Python<'_>, mode: &str) -> PyResult<View> {
@@ -198,7 +212,7 @@ impl Buffer {
         stream: u64,
         lasting: bool,
     ) -> PyResult<()> {
-        let (rows, home) = (row_numbers(rows).into_owned(), self.home().clone());
+        let (rows, home) = (owned_row_numbers(rows)?, self.home().clone());
         let (table, out) = (self.bytes().clone(), out.bytes().clone());
         let long = lasting && (rows.len() >= MANY_ROWS || out.len() >= LONG_MOVE);
         interruptible(py, long, move || {
@@ -213,11 +227,10 @@ impl Buffer {
         rows: &[u8],
         row_bytes: usize,
     ) -> PyResult<Bound<'py, PyByteArray>> {
-        let rows = row_numbers(rows);
+        let rows = owned_row_numbers(rows)?;
         let bytes = rows.len().saturating_mul(row_bytes).min(isize::MAX as usize);
         let out = PyByteArray::new_with(py, bytes, |_| Ok(()))?;
-        let (table, rows, long) =
-            (self.bytes().clone(), rows.to_vec(), rows.len() >= MANY_ROWS || bytes >= LONG_READ);
+        let (table, long) = (self.bytes().clone(), rows.len() >= MANY_ROWS || bytes >= LONG_READ);
         let (start, owner) = (out.data() as usize, out.clone().unbind());
         interruptible(py, long, move || {
             let _owner = owner;

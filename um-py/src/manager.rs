@@ -11,7 +11,7 @@ use um::{Builder, Device, ManagedBuffer, Stats, Stream};
 use crate::ahead::Ahead;
 use crate::buffer::Buffer;
 use crate::dataset::{Dataset, Piece};
-use crate::waiting::interruptible;
+use crate::waiting::{CompletesFile, interruptible};
 use crate::{Patient, detached, exception};
 
 /// A manager, and its wrappers of the streams that are never destroyed.
@@ -83,6 +83,7 @@ impl Settings {
 
 #[pyclass(frozen, module = "um._core")]
 pub(crate) struct Manager {
+    _recording: Option<Patient<CompletesFile>>,
     home: Patient<Arc<Home>>,
     /// Why the simulator stands in for the GPU, if it was not asked for.
     #[pyo3(get)]
@@ -96,7 +97,16 @@ impl Manager {
         make: impl Send + FnOnce(&um::Manager) -> um::Result<ManagedBuffer<u8>>,
     ) -> PyResult<Buffer> {
         let made = detached(py, || make(&self.home.manager))?;
-        Ok(Buffer::new(made.into_shared(), Arc::clone(&self.home)))
+        Ok(Buffer::new(made.into_shared(), Arc::clone(&self.home), None))
+    }
+
+    fn writable_file(
+        &self,
+        py: Python<'_>,
+        make: impl Send + FnOnce(&um::Manager) -> um::Result<ManagedBuffer<u8>>,
+    ) -> PyResult<Buffer> {
+        let made = detached(py, || make(&self.home.manager))?;
+        Ok(Buffer::new(made.into_shared(), Arc::clone(&self.home), Some(Arc::new(CompletesFile))))
     }
 }
 
@@ -104,10 +114,12 @@ impl Manager {
 impl Manager {
     #[new]
     fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
+        let records = settings.record.is_some() || std::env::var_os("UM_RECORD").is_some();
         let (manager, why) = detached(py, || settings.builder()?.build_explained())?;
         let (lasting, ahead) = Default::default();
         let home = Patient::new(Arc::new(Home { manager, lasting, ahead }));
-        Ok(Self { home, fallback: why.map(|why| why.to_string()) })
+        let _recording = records.then(|| Patient::new(CompletesFile));
+        Ok(Self { _recording, home, fallback: why.map(|why| why.to_string()) })
     }
 
     /// The back end, policy, prefetcher and page size.
@@ -137,7 +149,7 @@ impl Manager {
         header: &[u8],
         bytes: usize,
     ) -> PyResult<Buffer> {
-        self.buffer(py, |manager| manager.create_file(path, header, bytes))
+        self.writable_file(py, |manager| manager.create_file(path, header, bytes))
     }
 
     fn map_file_mut(
@@ -147,11 +159,11 @@ impl Manager {
         offset: u64,
         bytes: usize,
     ) -> PyResult<Buffer> {
-        self.buffer(py, |manager| manager.map_file_mut(path, offset, bytes))
+        self.writable_file(py, |manager| manager.map_file_mut(path, offset, bytes))
     }
 
     fn map_dataset_mut(&self, py: Python<'_>, dataset: &Dataset) -> PyResult<Buffer> {
-        self.buffer(py, |manager| dataset.0.map_mut(manager))
+        self.writable_file(py, |manager| dataset.0.map_mut(manager))
     }
 
     fn map_pieces(&self, py: Python<'_>, pieces: Vec<Piece>) -> PyResult<Buffer> {

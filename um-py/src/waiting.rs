@@ -2,7 +2,7 @@
 //!
 //! Work that may take seconds runs on a thread of its own, while the caller looks for signals. After
 //! an interrupt that work goes on to its end, so no data is left half changed, and the next call
-//! waits for it.
+//! waits for it. So does the deletion of an object that must leave a file complete.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread::{self, JoinHandle};
@@ -14,6 +14,7 @@ use um::ProcessLock;
 use crate::{ahead, exception};
 
 const PATIENCE: Duration = Duration::from_millis(50);
+const POLL: Duration = Duration::from_millis(1);
 
 /// The threads of interrupted calls, and the process that each is in.
 static ABANDONED: ProcessLock<Vec<(u32, JoinHandle<()>)>> = ProcessLock::new();
@@ -78,17 +79,37 @@ pub(crate) fn aside<T: Send + 'static>(
 }
 
 fn await_abandoned(py: Python<'_>) -> PyResult<()> {
-    while !ABANDONED.read().is_empty() {
-        py.detach(|| thread::sleep(Duration::from_millis(1)));
+    while any_abandoned() {
+        py.detach(|| thread::sleep(POLL));
         py.check_signals()?;
-        let mut threads = ABANDONED.write();
-        // A thread of the parent process cannot even be let go of.
-        threads
-            .extract_if(.., |(process, _)| *process != std::process::id())
-            .for_each(std::mem::forget);
-        threads.retain(|(_, thread)| !thread.is_finished());
     }
     Ok(())
+}
+
+/// Whether an interrupted call is still running.
+fn any_abandoned() -> bool {
+    if ABANDONED.read().is_empty() {
+        return false;
+    }
+    let mut threads = ABANDONED.write();
+    // A thread of the parent process cannot even be let go of.
+    threads
+        .extract_if(.., |(process, _)| *process != std::process::id())
+        .for_each(std::mem::forget);
+    threads.retain(|(_, thread)| !thread.is_finished());
+    !threads.is_empty()
+}
+
+/// Part of an object whose last owner completes a file. An interrupted call may be that owner, so
+/// dropping this waits for those. It must be dropped without the interpreter's lock.
+pub(crate) struct CompletesFile;
+
+impl Drop for CompletesFile {
+    fn drop(&mut self) {
+        while any_abandoned() {
+            thread::sleep(POLL);
+        }
+    }
 }
 
 /// Before 3.14, Python ends a daemon thread that takes its lock back during exit. That unwinds

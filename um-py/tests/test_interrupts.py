@@ -1,6 +1,7 @@
 """Ctrl-C, exit, and memory that runs out."""
 
 import contextlib
+import gc
 import signal
 import subprocess
 import sys
@@ -93,6 +94,54 @@ for n in range(4):
 time.sleep(0.05)
 """
     assert [(ran.returncode, ran.stderr) for ran in map(run, [program] * 3)] == [(0, "")] * 3
+
+
+# Writes a 7, and leaves a call running whose view is of the whole array.
+INTERRUPTED = """
+import signal, numpy as np, um
+path = {path!r}
+manager = um.Manager("16MiB", backend="sim", page_size="4KiB")
+array = manager.create(path, 256 << 20, "u1")
+array[:1] = 7
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+def read_until_interrupted():
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    while True:
+        array.read().release()
+"""
+
+
+def test_deleting_after_an_interrupted_call_completes_the_file(tmp_path):
+    program = """
+try:
+    read_until_interrupted()
+except KeyboardInterrupt:
+    pass
+del array
+print(np.fromfile(path, "u1", 1)[0])
+"""
+    ran = run(INTERRUPTED.format(path=str(tmp_path / "result")) + program)
+    assert (ran.stdout, ran.stderr) == ("7\n", "")
+
+
+def test_deleting_a_manager_after_an_interrupted_call_ends_its_recording(tmp_path):
+    path = tmp_path / "run.umtrace"
+    manager = um.Manager("16MiB", backend="sim", page_size="4KiB", record=path)
+    array = manager.zeros(256 << 20, "u1")
+    with interrupted_after(0.01):
+        while True:
+            array.write().release()
+    del array, manager
+    gc.collect()
+    at_once = path.read_bytes()
+    um.Manager("16MiB", backend="sim").synchronize()
+    assert at_once == path.read_bytes()
+
+
+def test_an_interrupt_that_ends_the_program_loses_no_write_to_a_file(tmp_path):
+    ran = run(INTERRUPTED.format(path=str(tmp_path / "result")) + "read_until_interrupted()")
+    assert ran.stderr.endswith("KeyboardInterrupt\n")
+    assert np.fromfile(tmp_path / "result", "u1", 1)[0] == 7
 
 
 def test_an_answer_past_the_memory_limit_is_a_memory_error():
