@@ -14,7 +14,6 @@ use um::{Backend, Builder, ManagedBuffer, Manager, Result, Stream};
 const TRIES: usize = 15;
 const FAULT_PAGE: usize = 64 << 10;
 const FAULT_PAGES: usize = 256;
-const SWEEP_BUDGET: usize = 512 << 20;
 
 fn main() -> Result<()> {
     let keys = SimOptions::default().uses_protection_keys();
@@ -23,8 +22,8 @@ fn main() -> Result<()> {
     type Part = fn() -> Result<()>;
     let parts: [(_, Part); 4] = [
         ("fault", fault_costs),
-        ("sweep", || sweeps(2 << 20)),
-        ("small-pages", || sweeps(256 << 10)),
+        ("sweep", || sweeps(512 << 20)),
+        ("small-pages", || sweeps(64 << 20)),
         ("resident", resident_access),
     ];
     let wanted = |name: &str| chosen.is_empty() || chosen.iter().any(|choice| choice == name);
@@ -153,17 +152,17 @@ fn sweep_by_faults(buffer: &ManagedBuffer<u64>, stream: &Stream) -> Result<f64> 
 }
 
 /// The rate is the bytes migrated over the time of the whole pass, the kernel's reads included.
-fn sweeps(page: usize) -> Result<()> {
-    let budget = SWEEP_BUDGET.min(page * 256);
+fn sweeps(budget: usize) -> Result<()> {
+    let with_defaults = || Builder::new().backend(Backend::Sim).budget(budget as u64).build();
     println!(
-        "\nRead sweep at twice a budget of {}, pages of {} (target: a third of memcpy or more)",
+        "\nRead sweep at twice a budget of {}, pages of {}",
         um::format_size(budget as u64),
-        um::format_size(page as u64)
+        um::format_size(with_defaults()?.page_size())
     );
     let (source, mut target) = (vec![1u8; budget], vec![2u8; budget]);
     type Sweep = fn(&ManagedBuffer<u64>, &Stream) -> Result<f64>;
     for (name, sweep) in [("by leases", sweep_by_leases as Sweep), ("by faults", sweep_by_faults)] {
-        let manager = manager(budget, page, "auto")?;
+        let manager = with_defaults()?;
         let (buffer, stream) = (ones(&manager, 2 * budget)?, manager.stream()?);
         // The policy learns the cycle.
         (0..3).try_for_each(|_| sweep(&buffer, &stream).map(drop))?;

@@ -6,6 +6,9 @@
 //! one whose next use the engine must hear of.
 //!
 //! System calls do not fault, so the pages of open leases are *held*: they are not shed.
+//!
+//! A window's page that loses its grant may be *set aside*: closed to every access, but with its
+//! page tables kept. A page that streams gets its old frame back, and then only has to be opened.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -35,10 +38,18 @@ impl Grant {
     }
 }
 
+/// How many pages may be set aside for each that is granted. They count in the resident size.
+const ASIDE_A_GRANT: usize = 2;
+/// After this many times as many pages have found no room, those set aside are taken for unused.
+const PATIENCE: usize = 4;
+
 pub(crate) struct Access {
     table: Table,
     windows: BTreeMap<usize, Grant>,
     unified: BTreeMap<usize, Grant>,
+    aside: BTreeMap<usize, ()>,
+    /// How many pages could not be set aside since one was last taken back.
+    turned_away: usize,
     /// The addresses of open leases, and how many have each.
     held: FxHashMap<Range<usize>, usize>,
     /// How many mappings were left by the last shedding, if there has been one.
@@ -55,6 +66,8 @@ impl Access {
             table: Table::new(page)?,
             windows,
             unified,
+            aside: BTreeMap::new(),
+            turned_away: 0,
             held,
             left_by_shedding,
             keys,
@@ -93,6 +106,9 @@ impl Access {
         for &(page, grant) in pages {
             let grants = if grant.users.is_some() { &mut self.unified } else { &mut self.windows };
             grants.insert(page, grant);
+            if self.aside.remove(&page).is_some() {
+                self.turned_away = 0;
+            }
         }
         Ok(())
     }
@@ -138,10 +154,34 @@ impl Access {
         Ok(())
     }
 
+    /// Ends the grants in a range of a window, and sets its pages aside if there is room.
+    pub(crate) fn set_aside(&mut self, range: Range<usize>) -> Result<()> {
+        let closed = |(page, mapping)| (page, Mapping { protection: Protection::None, ..mapping });
+        let pages: Vec<_> = self.table.mapped(range.clone()).map(closed).collect();
+        if self.turned_away > PATIENCE * self.aside.len() {
+            let aside = std::mem::take(&mut self.aside);
+            self.turned_away = 0;
+            self.with_room(|table| table.unmap_all(aside.keys().copied()))?;
+        }
+        if self.aside.len() + pages.len() > ASIDE_A_GRANT * self.windows.len()
+            || self.table.is_crowded()
+        {
+            self.turned_away += pages.len();
+            return self.revoke(range);
+        }
+        for (run, first) in self.table.runs(pages.iter().copied()) {
+            self.with_room(|table| table.map(run.clone(), first))?;
+        }
+        self.aside.extend(pages.iter().map(|(page, _)| (*page, ())));
+        remove_range(&mut self.windows, range);
+        Ok(())
+    }
+
     /// Ends the grants of addresses that are about to be unmapped.
     pub(crate) fn forget(&mut self, range: Range<usize>) {
         self.table.forget(range.clone());
         remove_range(&mut self.windows, range.clone());
+        remove_range(&mut self.aside, range.clone());
         remove_range(&mut self.unified, range);
     }
 
@@ -205,10 +245,11 @@ impl Access {
             && self.table.splits() > self.left_by_shedding.unwrap_or(0) + Table::ALLOWANCE
     }
 
-    /// Gives up mappings: those of the unified address, and then those of windows that are not held.
+    /// Gives up mappings: those set aside and of the unified address, and then those of windows that are not held.
     fn shed(&mut self) -> Result<()> {
         self.left_by_shedding = Some(0);
         self.table.unmap_where(|page| !self.windows.contains_key(&page))?;
+        self.aside.clear();
         if self.table.is_crowded() {
             let held = self.held.keys().flat_map(|pages| self.windows.range(pages.clone()));
             let held: FxHashSet<usize> = held.map(|(page, _)| *page).collect();

@@ -122,9 +122,13 @@ impl Mailbox {
         self.waking.load(SeqCst) != 0
     }
 
+    pub(crate) fn has_news(&self) -> bool {
+        !self.head.load(SeqCst).is_null() || self.is_stopping()
+    }
+
     /// Sleeps until there may be news. For the service thread.
     pub(crate) fn sleep(&self, limit: Option<Duration>) {
-        let news = || !self.head.load(SeqCst).is_null() || self.is_stopping();
+        let news = || self.has_news();
         spin(&self.service_core, &self.asker_core, SPIN_FOR_REQUEST, news);
         self.asleep.store(1, SeqCst);
         if !news() {

@@ -33,6 +33,8 @@ pub(crate) struct Service {
     queue: VecDeque<Ticket>,
     turn: Turn,
     since_sample: u32,
+    /// Whether the engine may have queued steps for a fault that nobody else will run.
+    owes_steps: bool,
 }
 
 struct Turn {
@@ -49,9 +51,11 @@ impl Service {
         let now = Instant::now();
         let turn = Turn { thread: 0, left: 0, answered: now, idle_since: now };
         let queue = VecDeque::new();
-        let mut service = Self { machine, handler, options, queue, turn, since_sample: 0 };
+        let mut service =
+            Self { machine, handler, options, queue, turn, since_sample: 0, owes_steps: false };
         while let Some(ticket) = service.next() {
             service.answer(ticket);
+            service.work_ahead();
         }
         mailbox.close();
     }
@@ -98,6 +102,15 @@ impl Service {
         self.turn.idle_since = self.turn.answered;
     }
 
+    /// Prefetches until the next fault. A third thread for that would take a core from the other two.
+    fn work_ahead(&mut self) {
+        let is_idle = || self.queue.is_empty() && !self.machine.layout.mailbox.has_news();
+        if let Some(handler) = self.handler.upgrade().filter(|_| self.owes_steps) {
+            self.machine.progress.serving(|| handler.work_ahead(&is_idle));
+            self.owes_steps = !is_idle();
+        }
+    }
+
     /// Opens the page. Returns the stamp of a mapping that admits the thread, or 0.
     fn serve(&mut self, touch: Touch) -> Result<u64> {
         let machine = self.machine.clone();
@@ -124,6 +137,7 @@ impl Service {
                     access.withhold_unified()?;
                 }
                 drop(access);
+                self.owes_steps = true;
                 let outcome =
                     self.run_engine(Fault { address, by, write, window: window.is_some() });
                 access = machine.access.lock();

@@ -26,7 +26,7 @@ impl Machine {
             Step::Map { device, span, ref backing } => self.map(device, span, backing, racing)?,
             Step::Unmap { device, span, .. } => {
                 let window = self.region(span)?.window(self.check(device)?, span);
-                self.access.lock().revoke(window)?;
+                self.access.lock().set_aside(window)?;
             }
             Step::Copy { span, from, to } => return self.copy(span, from, to, racing),
             Step::Zero { span, at } => self.zero(span, at, racing)?,

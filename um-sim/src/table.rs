@@ -85,6 +85,10 @@ impl Table {
         self.pages.get(&page).copied()
     }
 
+    pub(crate) fn mapped(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Mapping)> {
+        self.pages.range(range).map(|(page, (mapping, _))| (*page, *mapping))
+    }
+
     pub(crate) fn splits(&self) -> usize {
         self.splits
     }
@@ -144,8 +148,14 @@ impl Table {
 
     /// Unmaps the pages that `chosen` picks.
     pub(crate) fn unmap_where(&mut self, chosen: impl Fn(usize) -> bool) -> Result<()> {
+        let pages: Vec<usize> = self.pages.keys().copied().filter(|page| chosen(*page)).collect();
+        self.unmap_all(pages)
+    }
+
+    /// Unmaps pages, given in rising order.
+    pub(crate) fn unmap_all(&mut self, pages: impl IntoIterator<Item = usize>) -> Result<()> {
         let mut runs: Vec<Range<usize>> = Vec::new();
-        for page in self.pages.keys().copied().filter(|page| chosen(*page)) {
+        for page in pages {
             match runs.last_mut() {
                 Some(run) if run.end == page => run.end += self.page,
                 _ => runs.push(page..page + self.page),

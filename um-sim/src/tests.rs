@@ -170,6 +170,39 @@ fn each_system_call_can_fail_and_be_repeated() {
     }
 }
 
+/// How many system calls that can fail the steps make.
+fn calls_of(rig: &Rig, steps: &[Step]) -> u32 {
+    FAILURE.set(Some((1000, 0)));
+    rig.run(steps).unwrap();
+    1000 - FAILURE.take().unwrap().0
+}
+
+#[test]
+fn an_unmapped_page_faults_and_takes_one_call_to_get_its_frame_back() {
+    let rig = Rig::new(|rig, _| rig.run(&[map(0, 1), copy_in(0), regrant(0)]));
+    let at = rig.addresses().clone();
+    write(at.host, 5);
+    write(at.host + PAGE as u64, 6);
+    rig.run(&[map(0, 0), unmap(0, 0), map(1, 0), unmap(1, 0)]).unwrap();
+    assert_eq!(calls_of(&rig, &[map(0, 0), copy_in(0)]), 1);
+    assert_eq!(calls_of(&rig, &[unmap(0, 0), map(1, 0), copy_in(1)]), 2);
+    assert_eq!([read(at.windows[0]), read(at.windows[0] + PAGE as u64)], [5, 6]);
+    assert_eq!(rig.faults.lock().len(), 1);
+}
+
+#[test]
+fn few_unmapped_pages_keep_their_mappings_and_unused_ones_give_way() {
+    let rig = Rig::bare(|_, fault| panic!("{fault:?}"));
+    let window = rig.backend.reserve(REGION, 64 * PAGE as u64, Home::Pages).unwrap().windows[0];
+    rig.backend.create_frame(frame(0)).unwrap();
+    let visit = |index| [map(index, 0), unmap(index, 0)];
+    rig.run(&(0..60).flat_map(visit).collect::<Vec<_>>()).unwrap();
+    // Two pages, and the gaps around them.
+    assert!(kernel_mappings(&(window as usize..window as usize + 64 * PAGE)) <= 5);
+    rig.run(&[63; 20].map(visit).concat()).unwrap();
+    assert_eq!(calls_of(&rig, &visit(63)), 2);
+}
+
 fn kernel_mappings(range: &Range<usize>) -> usize {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let starts = maps.lines().map(|line| line.split('-').next().unwrap());

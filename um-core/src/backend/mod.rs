@@ -118,7 +118,13 @@ pub trait FaultHandler: Send + Sync {
     /// Runs the engine and the steps that the fault needs, on the calling thread. They end in a
     /// [`Step::Expose`] of the page, or a [`Step::Regrant`] for a fault in a window, even if the
     /// engine had granted that before: a back end may revoke any mapping at any time.
+    ///
+    /// The steps after those, which prefetch, wait for [`work_ahead`](Self::work_ahead).
     fn fault(&self, fault: Fault) -> Result<()>;
+
+    /// Runs queued steps on the calling thread while `is_idle` says so. Unless that ends it, the
+    /// manager's own thread gets the rest. A back end calls it after it has answered a fault.
+    fn work_ahead(&self, _is_idle: &dyn Fn() -> bool) {}
 }
 
 /// The mechanism of one kind of device.

@@ -320,11 +320,19 @@ impl FaultHandler for Relay {
         shared.health.check()?;
         let byte = Span { start: fault.address, end: fault.address + 1 };
         let ready_at = shared.apply_patiently(&mut state, &Input::Fault(fault), |_| Ok(()))?;
-        shared.drive(&mut state, ready_at)?;
+        shared.unlocked(&mut state, || {
+            shared.stopwatch.time(|| shared.mover.run_to(ready_at, None))
+        })?;
         let device = match fault.by {
             Location::Device(device) => device,
             Location::Host => Device(0),
         };
         shared.check_file_reads(&mut state, shared.whole_pages(byte), device)
+    }
+
+    fn work_ahead(&self, is_idle: &dyn Fn() -> bool) {
+        if let Ok(shared) = self.shared() {
+            shared.mover.run_while(is_idle);
+        }
     }
 }

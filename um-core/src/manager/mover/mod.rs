@@ -1,7 +1,7 @@
 //! Running the engine's steps, one at a time and in order.
 //!
 //! A caller runs the steps that it needs, and any quick ones after them; the mover thread runs the
-//! rest. A step that fails stays at the head of the queue and is tried again by the next caller who
+//! rest, unless a fault's service thread has time for them. A step that fails stays at the head of the queue and is tried again by the next caller who
 //! needs it. So the engine never has to undo a decision, and a failure loses nothing.
 //!
 //! The mover's lock is taken after the manager's or alone, and is never held while a step runs.
@@ -132,6 +132,22 @@ impl Mover {
         self.wake();
     }
 
+    /// Runs steps while the caller `is_idle`. If it no longer is, it must call again later.
+    pub fn run_while(&self, is_idle: &dyn Fn() -> bool) {
+        let mut queue = self.queue.lock();
+        while !(queue.running || queue.stalled || queue.closing)
+            && queue.steps.front().is_some_and(|step| !self.waits_for_disk(step))
+        {
+            if !is_idle() {
+                return;
+            }
+            // A failure is for whoever needs the step.
+            let _ = self.run_next(&mut queue);
+        }
+        drop(queue);
+        self.wake();
+    }
+
     pub fn wake(&self) {
         if !self.queue.lock().steps.is_empty() {
             self.work.notify_one();
@@ -155,10 +171,12 @@ impl Mover {
         }
     }
 
-    /// Makes [`serve`](Self::serve) return.
+    /// Makes [`serve`](Self::serve) return, and waits for the step that is running.
     pub fn close(&self) {
-        self.queue.lock().closing = true;
+        let mut queue = self.queue.lock();
+        queue.closing = true;
         self.work.notify_one();
+        self.progress.wait_while(&mut queue, |queue| queue.running);
     }
 
     fn run_next(&self, queue: &mut MutexGuard<'_, Queue>) -> Result<()> {
@@ -256,13 +274,13 @@ impl Mover {
     fn is_quick(&self, step: &Step) -> bool {
         match *step {
             Step::Disk(ref step) => !matches!(step, DiskStep::Free(_)),
-            Step::Copy { span, to: Location::Host, .. } | Step::Map { span, .. }
-                if self.memory.disk.is_busy(span) =>
-            {
-                false
-            }
-            _ => self.backend.is_quick(step),
+            _ => !self.waits_for_disk(step) && self.backend.is_quick(step),
         }
+    }
+
+    fn waits_for_disk(&self, step: &Step) -> bool {
+        matches!(*step, Step::Copy { span, to: Location::Host, .. } | Step::Map { span, .. }
+            if self.memory.disk.is_busy(span))
     }
 
     fn start_on_disk(&self, step: &DiskStep, mut after: Fences) -> Result<()> {
