@@ -210,3 +210,9 @@ fn the_timeline_holds_every_byte_and_no_overlap() {
         });
     }
 }
+
+#[test]
+fn a_pack_ratio_that_would_change_nothing_is_refused() {
+    let error = Replay::new().pack_ratio(0.5).run(Trace::from_pages([1, 2, 1])).unwrap_err();
+    assert!(error.to_string().contains("needs a recording"), "{error}");
+}

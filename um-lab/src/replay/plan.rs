@@ -74,6 +74,12 @@ fn carry_out(replay: &Replay, trace: Trace) -> Result<Results> {
                 launches::convert(text, &header, page_bytes, &replay.stop).map_err(in_trace)?;
             (plan, Workload::Recording(recording))
         }
+        // Their pages are adopted memory to the engine, which never packs that.
+        Identified::Requests(_) if replay.pack_ratio.is_some_and(|ratio| ratio < 1.0) => {
+            let message = "a pack ratio needs a recording or a list of launches; for this trace, \
+                           raise the capacity instead";
+            return Err(in_trace(Error::invalid(message)));
+        }
         Identified::Requests(reader) => {
             let usual = if reader.addresses { ADDRESS_PAGE_BYTES } else { ID_PAGE_BYTES };
             let plan = Plan::new(replay, None, reader.page_bytes.unwrap_or(usual))?;
