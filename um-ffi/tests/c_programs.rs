@@ -74,6 +74,14 @@ fn a_program_of_the_first_release_works_with_its_header_and_with_ours() {
 }
 
 #[test]
+fn a_program_of_the_second_release_works_with_its_header_and_with_ours() {
+    for headers in ["../tests/compat/v0.2", "include"] {
+        let program = Program::build("../tests/compat/v0.2/program.c", headers, "libum.so");
+        succeed(&mut program.command("sim"));
+    }
+}
+
+#[test]
 fn bad_input_gives_error_numbers_and_loses_nothing() {
     Program::of("tests/c/bad_input.c").passes_everywhere();
 }
