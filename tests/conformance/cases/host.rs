@@ -7,6 +7,8 @@ use crate::harness::*;
 cases! {
     whatever_was_accepted_reads_back: ANY,
     a_host_that_was_filled_first_still_reads_back: ANY,
+    staging_for_a_file_leaves_a_page_to_read_with: STAND_IN | EXACT,
+    always_mapped_pages_leave_a_page_to_read_with: EXACT | IN_PLACE,
     zero_pages_give_way: EXACT,
     outdated_pages_give_way: EXACT,
     a_view_of_a_file_counts: ANY,
@@ -63,6 +65,33 @@ fn a_host_that_was_filled_first_still_reads_back(rig: &Rig) -> Outcome {
     assert_eq!(accepted, FRAMES - 1);
     assert_same(&buffer.slice(rig.pages(0..accepted))?.to_vec()?, &vec![1; accepted * rig.page]);
     assert_same(&ballast.to_vec()?, &items);
+    Ok(())
+}
+
+fn staging_for_a_file_leaves_a_page_to_read_with(rig: &Rig) -> Outcome {
+    let builder = rig.builder(FRAMES).host_limit(rig.bytes(8)).pinned_limit(rig.bytes(16));
+    let (manager, stream) = rig.start(builder)?;
+    let mut buffer = manager.alloc::<u64>(2 * rig.page)?;
+    rig.sweep(&mut buffer, 1, &stream)?;
+    // It is too large to register, and its staging takes what it can get of the limit.
+    let file = rig.file(0, &pattern(20 * rig.page, 0))?;
+    let _mapped = manager.map_file::<u64>(file.path(), 0, 20 * rig.page)?;
+    assert!(manager.stats().pinned_bytes >= rig.bytes(4));
+    assert_same(&buffer.to_vec()?, &vec![1; 2 * rig.page]);
+    Ok(())
+}
+
+fn always_mapped_pages_leave_a_page_to_read_with(rig: &Rig) -> Outcome {
+    let (manager, stream) = rig.start(rig.builder(FRAMES).host_limit(rig.bytes(4)))?;
+    let mut buffer = manager.alloc::<u64>(2 * rig.page)?;
+    rig.sweep(&mut buffer, 1, &stream)?;
+    let always = manager.alloc_always_mapped::<u64>(4 * rig.page, FIRST)?;
+    for _ in 0..2 {
+        assert_fails(always.evict(..), ErrorKind::OutOfHostMemory, "host memory limit");
+        assert_eq!(pages_that_are(um::Residence::InPlace, &always), 3);
+        assert_same(&buffer.to_vec()?, &vec![1; 2 * rig.page]);
+        always.prefetch(.., FIRST)?;
+    }
     Ok(())
 }
 

@@ -228,6 +228,7 @@ impl Engine {
         if !self.settings.in_place {
             return Err(self.too_large_for_device(device));
         }
+        self.check_room_in_place(page)?;
         self.commit(page, supply)?;
         self.require_off_disk(page, self.page_span(page), supply)?;
         let (state, frame) = if self.region_of(page).kind.has_host_pages() {
@@ -240,6 +241,7 @@ impl Engine {
         // The host page exists now, so this cannot fail.
         self.evict_plain(page, device, was_on_device, supply)?;
         self.pools[device.0].edit(page, |slot| *slot = Slot { state, frame, ..*slot });
+        self.host.always_in_place += usize::from(self.is_always_mapped(page));
         self.note(EventKind::InPlace, device, self.page_span(page));
         Ok(())
     }
@@ -329,6 +331,8 @@ impl Engine {
         let (span, backing) = (self.page_span(page), self.backing(page, device));
         self.issue(page, Step::Unmap { device, span, backing: vec![backing] });
         self.mark_absent(span, device.into());
+        self.host.always_in_place -=
+            usize::from(slot.state == State::InPlace && self.is_always_mapped(page));
         let parked = self.note_frame_lost(page, slot.frame);
         self.stats.prefetches_wasted += u64::from(slot.prefetched);
         let pool = &mut self.pools[device.0];

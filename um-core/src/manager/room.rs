@@ -52,9 +52,18 @@ impl Drop for Loan {
 
 impl Lender for Relay {
     fn lend(&self, bytes: u64) -> bool {
-        self.shared().is_ok_and(|shared| {
-            shared.enter().and_then(|mut state| shared.borrow(&mut state, bytes)).is_ok()
-        })
+        let Ok(shared) = self.shared() else { return false };
+        let Ok(mut state) = shared.enter() else { return false };
+        if shared.borrow(&mut state, bytes).is_err() {
+            return false;
+        }
+        // Unlike a view's, this loan may last as long as the manager.
+        let takes_last =
+            state.engine.passing_host_pages() == 0 && shared.host_limit >= shared.page_bytes();
+        if takes_last {
+            shared.repay(&mut state, bytes);
+        }
+        !takes_last
     }
 }
 

@@ -17,7 +17,7 @@ use self::disk::Disk;
 use self::ranks::{Rank, Ranks};
 use super::place::{Place, Places};
 use super::pool::State;
-use super::{Engine, Input, Ranges, RegionKind, Supply};
+use super::{Engine, Input, Ranges, Supply};
 use crate::backend::{Span, Step};
 use crate::policy::Page;
 use crate::{Device, Error, ErrorKind, Location, Result, format_size};
@@ -28,6 +28,8 @@ pub(super) struct HostPool {
     borrowed: u64,
     /// Host pages and staged frames.
     pub pages: usize,
+    /// Those that always-mapped buffers use in place, and so never give up.
+    pub always_in_place: usize,
     ranks: Ranks,
     /// How many pages the present input has found no room for, at least.
     shortage: usize,
@@ -165,7 +167,7 @@ impl Engine {
             return None;
         }
         let span = self.page_span(page);
-        let always = matches!(self.region_of(page).kind, RegionKind::AlwaysMapped(_));
+        let always = self.is_always_mapped(page);
         let awaits_copy = |device: Device| {
             let mut runs = self.content.stored(span).filter(|(_, content)| content.written);
             runs.any(|(_, content)| {

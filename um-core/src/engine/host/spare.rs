@@ -3,12 +3,13 @@
 //! Reading a page on the host takes a host page. So a write is refused unless it leaves one page
 //! *spare*: a host page that can be had, or a frame that another page can move to and free one.
 
+use super::over_limit;
 use super::ranks::Rank;
 use crate::backend::Span;
 use crate::engine::place::Place;
 use crate::engine::placement::Need;
 use crate::engine::pool::State;
-use crate::engine::{Engine, Ranges, Supply};
+use crate::engine::{Engine, Ranges, RegionKind, Supply};
 use crate::policy::Page;
 use crate::{Access, Device, Location, Result};
 
@@ -59,6 +60,22 @@ impl Engine {
                     || self.clean_residents(device).any(|page| !is_taken(self, page))
             });
         if spare { Ok(()) } else { Err(self.short_of(1)) }
+    }
+
+    /// How many pages the limit leaves beside loans and always-mapped buffers. With none, nothing
+    /// else could ever be read on the host, or written to disk.
+    pub(crate) fn passing_host_pages(&self) -> usize {
+        self.host_capacity().saturating_sub(self.host.always_in_place)
+    }
+
+    /// Refuses to let an always-mapped page take the last of those.
+    pub(in crate::engine) fn check_room_in_place(&self, page: Page) -> Result<()> {
+        let takes_last = self.is_always_mapped(page) && self.passing_host_pages() <= 1;
+        self.host.limit.filter(|_| takes_last).map_or(Ok(()), |limit| Err(over_limit(limit)))
+    }
+
+    pub(in crate::engine) fn is_always_mapped(&self, page: Page) -> bool {
+        matches!(self.region_of(page).kind, RegionKind::AlwaysMapped(_))
     }
 
     fn has_free_frame(&self, device: Device) -> bool {
