@@ -73,7 +73,7 @@ impl Engine {
             return Ok(());
         }
         let most = if to == Location::Host { usize::MAX } else { self.host_capacity().div_ceil(2) };
-        let mut needed = Vec::new();
+        let (mut needed, mut arrived) = (Vec::new(), Vec::new());
         let page_bytes = self.settings.page_bytes;
         for part in spans.flat_map(|span| span.split(page_bytes)) {
             let page = self.table.touch(part.start >> self.page_shift);
@@ -88,6 +88,19 @@ impl Engine {
                 needed.push((page, part));
                 if needed.len() == most {
                     break;
+                }
+            } else if !passes_through && self.table[page].has_host_page {
+                arrived.push(page);
+            }
+        }
+        // Otherwise the later reads could take the host pages of the earlier ones, for ever.
+        if let Location::Device(device) = to
+            && needed.iter().any(|(_, part)| self.is_partly_on_disk(*part))
+        {
+            for page in arrived {
+                if !self.needs_relay(page, device) {
+                    self.conceal(page);
+                    self.fill(page, to);
                 }
             }
         }
