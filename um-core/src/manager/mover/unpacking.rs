@@ -48,7 +48,8 @@ impl Mover {
         };
         let most = || self.backend.packer().map_or(0, |packer| packer.most_on(lease.stream));
         match queue.steps.front() {
-            Some(Step::Packing(_)) if !queue.unfenced => {
+            // A step that has failed may have left a kernel on the back end's own stream.
+            Some(Step::Packing(_)) if !queue.unfenced && !queue.stalled => {
                 let steps = queue.steps.iter().take(most()).map_while(|step| match step {
                     Step::Packing(step) if wanted(step) => Some((**step).clone()),
                     _ => None,
