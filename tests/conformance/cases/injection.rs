@@ -11,6 +11,8 @@ use crate::harness::*;
 cases! {
     each_driver_call_fails_once: STAND_IN | TWO_DEVICES,
     each_driver_function_goes_on_failing: STAND_IN | TWO_DEVICES,
+    each_driver_call_fails_once_beyond_memory: STAND_IN | PACKS,
+    each_driver_function_goes_on_failing_beyond_memory: STAND_IN | PACKS,
     a_lease_that_cannot_be_fenced_ends_later: STAND_IN,
     a_buffer_that_cannot_be_freed_is_freed_later: STAND_IN,
     a_failed_prefetch_of_a_file_fails_no_later_lease: STAND_IN,
@@ -51,8 +53,16 @@ fn check(rig: &Rig, buffer: &ManagedSlice<u64>, expected: &[u64]) -> Outcome {
     Ok(())
 }
 
-/// Every kind of allocation and migration. `arm` is called before the manager starts and after.
-fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl Fn(bool)) -> Outcome {
+/// It calls its second argument before its manager starts, and after.
+type Scenario = fn(&Rig, &dyn Fn(bool)) -> Outcome;
+
+const INJECTED: [Code; 2] = [Code::UNKNOWN, Code::OUT_OF_MEMORY];
+const PACKING_FRAMES: usize = 8;
+
+/// Every kind of allocation and migration.
+fn migrations(rig: &Rig, arm: &dyn Fn(bool)) -> Outcome {
+    let items = &pattern(4 * rig.page, 0);
+    let file = rig.file(0, items)?;
     arm(false);
     let builder = || rig.builder(0).budget(rig.bytes(3)).prefetch("sequential").devices([0, 1]);
     let manager = retry(rig, || builder().build())?;
@@ -72,7 +82,7 @@ fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl Fn(bool)
         retry(rig, || buffer.lease(.., &stream)?.release())?;
     }
 
-    let mapped = retry(rig, || manager.map_file::<u64>(file, 0, 4))?;
+    let mapped = retry(rig, || manager.map_file::<u64>(file.path(), 0, 4))?;
     let mut adopted = retry(rig, || manager.adopt(vec![0; 4]).map_err(|(error, _)| error))?;
     retry(rig, || adopted.copy_from(&mapped, &stream))?;
     check(rig, &adopted, &items[..4])?;
@@ -88,17 +98,58 @@ fn scenario(rig: &Rig, file: &std::path::Path, items: &[u64], arm: impl Fn(bool)
     Ok(())
 }
 
+/// Packing, use by index, a spill file and a writable file.
+fn beyond_memory(rig: &Rig, arm: &dyn Fn(bool)) -> Outcome {
+    let (disk, mut expected) = (Disk::new(), pattern(12 * rig.page, 0));
+    let builder = || rig.builder(0).budget(rig.bytes(PACKING_FRAMES)).host_limit(rig.bytes(24));
+    arm(false);
+    let manager = retry(rig, || builder().spill_dir(disk.path()).build())?;
+    arm(true);
+    let stream = retry(rig, || manager.stream())?;
+    let mut table = retry(rig, || manager.alloc_from_slice(&expected))?;
+    for page in [0; 3].into_iter().flat_map(|_| 0..12) {
+        bump(rig, &mut table, page, &stream)?;
+        add_to(&mut expected[(page * rig.page).saturating_sub(2)..page * rig.page + 2], 1);
+    }
+
+    // So many that the device sorts them.
+    let rows = Vec::from_iter((0..300).map(|n| n * 41 % expected.len()));
+    let path = disk.path().join("rows");
+    let mut out = retry(rig, || manager.create_file::<u64>(&path, &[], rows.len()))?;
+    retry(rig, || table.lease_rows(1, &rows[..3], &stream)?.release())?;
+    retry(rig, || table.gather(1, &rows, &mut out, &stream))?;
+    let crowd = pattern(28 * rig.page, 1);
+    let crowding = retry(rig, || manager.alloc_from_slice(&crowd))?;
+    retry(rig, || table.lease_rows_mut(rig.page, &[9, 2], &stream)?.release())?;
+    retry(rig, || out.flush())?;
+    let gathered = Vec::from_iter(rows.iter().map(|row| expected[*row]));
+    assert_same(&bytemuck::pod_collect_to_vec(&std::fs::read(&path)?), &gathered);
+    check(rig, &table, &expected)?;
+    check(rig, &crowding, &crowd)?;
+    let stats = manager.stats();
+    let undisturbed = rig.driver().calls().iter().all(|call| !INJECTED.contains(&call.result));
+    assert!(!undisturbed || stats.unpacks.min(stats.bytes_from_disk) > 0, "{stats:?}");
+    drop((table, out, crowding));
+    retry(rig, || manager.synchronize())?;
+    assert_eq!(manager.stats().resident_bytes, 0);
+    Ok(())
+}
+
 /// Runs the scenario under a failure. Returns how many more things the driver holds after it.
 ///
 /// A lasting failure begins after the start, or the driver would be taken to lack the function.
-fn leaks_under(rig: &Rig, lasting: bool, failure: Option<Failure>) -> Outcome<usize> {
-    let (driver, items) = (rig.driver(), pattern(4 * rig.page, 0));
-    let (file, before) = (rig.file(0, &items)?, driver.leaks().len());
+fn leaks_under(
+    rig: &Rig,
+    scenario: Scenario,
+    lasting: bool,
+    failure: Option<Failure>,
+) -> Outcome<usize> {
+    let (driver, before) = (rig.driver(), rig.driver().leaks().len());
     rig.tick();
     // The driver starts, and the kernels load, before anything fails.
     let (first, loaded) = rig.start(rig.builder(0).budget(rig.bytes(2)).devices([0, 1]))?;
     rig.delay(&loaded)?;
-    let outcome = scenario(rig, file.path(), &items, |started| {
+    let outcome = scenario(rig, &|started| {
         if started == lasting {
             driver.clear_calls();
             failure.iter().for_each(|failure| driver.fail(failure.clone()));
@@ -112,28 +163,33 @@ fn leaks_under(rig: &Rig, lasting: bool, failure: Option<Failure>) -> Outcome<us
 }
 
 /// How often the scenario calls each function.
-fn census(rig: &Rig, lasting: bool) -> Outcome<BTreeMap<&'static str, u64>> {
-    assert_eq!(leaks_under(rig, lasting, None)?, 0);
+fn census(rig: &Rig, scenario: Scenario, lasting: bool) -> Outcome<BTreeMap<&'static str, u64>> {
+    assert_eq!(leaks_under(rig, scenario, lasting, None)?, 0);
     let mut counts = BTreeMap::new();
     rig.driver().calls().iter().for_each(|call| *counts.entry(call.name).or_default() += 1);
     Ok(counts)
 }
 
 /// Fails calls of each function: the middle one, or with `UM_INJECT_ALL` every one.
-fn fail_in_turn(rig: &Rig, lasting: bool, may_leak: &[&str]) -> Outcome {
-    rig.allow(rig.bytes(3));
+fn fail_in_turn(rig: &Rig, scenario: Scenario, frames: usize, lasting: bool) -> Outcome {
+    let may_leak: &[&str] = match lasting {
+        // cudarc destroys users' streams, and tries only once.
+        false => &["StreamDestroy"],
+        // Memory cannot be freed without these.
+        true => &["Current", "Destroy", "Free", "Release", "Unmap", "Unregister"],
+    };
+    rig.allow(rig.bytes(frames));
     let (every, mut wrong) = (std::env::var_os("UM_INJECT_ALL").is_some(), Vec::new());
-    for (function, count) in census(rig, lasting)? {
+    for (function, count) in census(rig, scenario, lasting)? {
         let stride = if every { 1 } else { count };
         for nth in (stride.div_ceil(2)..=count).step_by(stride as usize) {
             let label = format!("call {nth} of {function}");
             rig.label.lock().clone_from(&label);
             // Running out lowers the budget, which the scenario then passes.
             let runs_out = nth % 3 == 0 && rig.has(needs::IN_PLACE);
-            let code = if runs_out { Code::OUT_OF_MEMORY } else { Code::UNKNOWN };
-            let failure = Failure::of(function).nth(nth).code(code);
+            let failure = Failure::of(function).nth(nth).code(INJECTED[usize::from(runs_out)]);
             let failure = if lasting { failure.until_cleared() } else { failure };
-            match leaks_under(rig, lasting, Some(failure)) {
+            match leaks_under(rig, scenario, lasting, Some(failure)) {
                 Ok(0) => {}
                 Ok(_) if may_leak.iter().any(|name| function.contains(name)) => rig.expect_leaks(),
                 Ok(leaks) => wrong.push(format!("{label}: {leaks} leaks")),
@@ -146,13 +202,19 @@ fn fail_in_turn(rig: &Rig, lasting: bool, may_leak: &[&str]) -> Outcome {
 }
 
 fn each_driver_call_fails_once(rig: &Rig) -> Outcome {
-    // cudarc destroys users' streams, and tries only once.
-    fail_in_turn(rig, false, &["StreamDestroy"])
+    fail_in_turn(rig, migrations, 3, false)
 }
 
 fn each_driver_function_goes_on_failing(rig: &Rig) -> Outcome {
-    // Memory cannot be freed without these.
-    fail_in_turn(rig, true, &["Current", "Destroy", "Free", "Release", "Unmap", "Unregister"])
+    fail_in_turn(rig, migrations, 3, true)
+}
+
+fn each_driver_call_fails_once_beyond_memory(rig: &Rig) -> Outcome {
+    fail_in_turn(rig, beyond_memory, PACKING_FRAMES, false)
+}
+
+fn each_driver_function_goes_on_failing_beyond_memory(rig: &Rig) -> Outcome {
+    fail_in_turn(rig, beyond_memory, PACKING_FRAMES, true)
 }
 
 fn a_lease_that_cannot_be_fenced_ends_later(rig: &Rig) -> Outcome {

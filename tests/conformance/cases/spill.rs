@@ -10,6 +10,7 @@ cases! {
     data_outgrows_the_budget_and_the_host: EXACT,
     a_steady_sweep_reads_ahead_and_keeps_part_on_the_host: EXACT,
     a_lease_may_exceed_the_host: EXACT,
+    a_lease_of_resident_pages_with_parts_on_disk_may_exceed_the_host: EXACT,
     a_spilling_run_replays_with_its_counts: EXACT,
     raw_pointers_reach_spilled_pages: EXACT | UNIFIED,
     the_file_is_private_and_has_no_name: EXACT,
@@ -79,6 +80,22 @@ fn a_lease_may_exceed_the_host(rig: &Rig) -> Outcome {
     }
     assert_fails(buffer.read(..), ErrorKind::OutOfHostMemory, "smaller ranges");
     assert_same(&buffer.to_vec()?, &items);
+    Ok(())
+}
+
+fn a_lease_of_resident_pages_with_parts_on_disk_may_exceed_the_host(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(4)))?;
+    let (mut buffer, mut items) = rig.filled(&manager, 12)?;
+    rig.sweep(&mut buffer, 1, &stream)?;
+    add_to(&mut items, 1);
+    for at in (0..12).map(|page| page * rig.page) {
+        (buffer.write(at..=at)?[0], items[at]) = (7, 7);
+    }
+    assert_eq!(pages_that_are(um::Residence::Resident, &buffer), 12);
+    let before = manager.stats().bytes_from_disk;
+    rig.assert_kernels_see(&buffer, &items, 12, &stream);
+    assert!((8 * 8..=12 * 8).contains(&(manager.stats().bytes_from_disk - before)));
     Ok(())
 }
 
@@ -169,13 +186,13 @@ fn a_full_disk_loses_nothing_and_work_goes_on(rig: &Rig) -> Outcome {
 /// One failure is hidden by a second try, for a spill file and for a writable one.
 fn each_write_and_read_fails_in_turn(rig: &Rig) -> Outcome {
     const EACH: usize = 11;
-    let scenario = |failing_write, short_read| -> Outcome<(u64, u64)> {
+    let scenario = |behaviour: Behaviour| -> Outcome<(u64, u64)> {
         let disk = Disk::new();
         let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(4)))?;
         let (path, mut items) = (disk.path().join("data"), pattern(EACH * rig.page, rig.tick()));
         let mut buffers =
             [manager.alloc(items.len())?, manager.create_file(&path, &[], items.len())?];
-        *disk.behaviour() = Behaviour { failing_write, short_read, ..Behaviour::default() };
+        *disk.behaviour() = behaviour;
         buffers.iter_mut().try_for_each(|buffer| buffer.copy_from_slice(&items))?;
         buffers.iter_mut().try_for_each(|buffer| rig.sweep(buffer, 1, &stream))?;
         add_to(&mut items, 1);
@@ -189,12 +206,18 @@ fn each_write_and_read_fails_in_turn(rig: &Rig) -> Outcome {
         let behaviour = disk.behaviour();
         Ok((behaviour.writes, behaviour.reads))
     };
-    let (writes, reads) = scenario(None, None)?;
+    let (writes, reads) = scenario(Behaviour::default())?;
     assert!(writes > 2 * EACH as u64 && reads > EACH as u64);
     let every = rig.target.name == "sim" || std::env::var_os("UM_INJECT_ALL").is_some();
     let stride = if every { 1 } else { 9 };
-    (1..=writes).step_by(stride).try_for_each(|nth| scenario(Some(nth), None).map(drop))?;
-    (1..=reads).step_by(stride).try_for_each(|nth| scenario(None, Some(nth)).map(drop))
+    for nth in (1..=writes).step_by(stride).map(Some) {
+        scenario(Behaviour { failing_write: nth, ..Behaviour::default() })?;
+        scenario(Behaviour { lost_write: nth, ..Behaviour::default() })?;
+    }
+    for nth in (1..=reads).step_by(stride).map(Some) {
+        scenario(Behaviour { short_read: nth, ..Behaviour::default() })?;
+    }
+    Ok(())
 }
 
 fn a_damaged_page_is_detected(rig: &Rig) -> Outcome {

@@ -1,14 +1,16 @@
 //! A folder whose disk can fill up and fail.
 //!
-//! This program's own `pwrite64` and `pread64` come before the C library's. They pass every call on,
-//! except on the files in such a folder.
+//! This program's own `pwrite64`, `pread64` and `sync_file_range` come before the C library's. They
+//! pass every call on, except on the files in such a folder.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use libc::{c_int, c_void, off64_t, ssize_t};
+use libc::{c_int, c_uint, c_void, off64_t, ssize_t};
 use parking_lot::{Mutex, MutexGuard};
 use tempfile::TempDir;
 
@@ -19,13 +21,24 @@ pub struct Behaviour {
     pub reads: u64,
     /// The count of writes at which one fails, with half of it done.
     pub failing_write: Option<u64>,
+    /// The count of writes at which one succeeds, and then fails to reach the device. The system
+    /// reports that once to each file that was open then, and another thread has taken the report of
+    /// the one that was written through.
+    pub lost_write: Option<u64>,
     /// The count of reads at which one finds the end of the file.
     pub short_read: Option<u64>,
     /// Whether every write is refused for lack of space.
     pub full: bool,
+    /// How long each write and read takes to begin.
+    pub delay: Duration,
 }
 
 static DISKS: Mutex<Vec<(PathBuf, Arc<Mutex<Behaviour>>)>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// The open files that would report this thread's lost write.
+    static WITNESSES: RefCell<Vec<c_int>> = const { RefCell::new(Vec::new()) };
+}
 
 pub struct Disk {
     folder: TempDir,
@@ -70,9 +83,24 @@ impl Drop for Disk {
     }
 }
 
-fn behaviour_of(file: c_int) -> Option<Arc<Mutex<Behaviour>>> {
-    let path = std::fs::read_link(format!("/proc/self/fd/{file}")).ok()?;
-    DISKS.lock().iter().find(|(folder, _)| path.starts_with(folder)).map(|disk| disk.1.clone())
+fn path_of(file: c_int) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{file}")).ok()
+}
+
+fn others_with_the_path_of(file: c_int) -> Vec<c_int> {
+    let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let (open, path) =
+        (open.filter_map(|link| link.file_name().to_str()?.parse().ok()), path_of(file));
+    open.filter(|other| *other != file && path_of(*other) == path).collect()
+}
+
+/// Returns after the disk's delay.
+fn reach_disk(file: c_int) -> Option<Arc<Mutex<Behaviour>>> {
+    let path = path_of(file)?;
+    let behaviour = DISKS.lock().iter().find(|(folder, _)| path.starts_with(folder))?.1.clone();
+    let delay = behaviour.lock().delay;
+    std::thread::sleep(delay);
+    Some(behaviour)
 }
 
 #[unsafe(no_mangle)]
@@ -83,13 +111,16 @@ unsafe extern "C" fn pwrite64(
     at: off64_t,
 ) -> ssize_t {
     let (mut len, mut error) = (len, None);
-    if let Some(behaviour) = behaviour_of(file) {
+    if let Some(behaviour) = reach_disk(file) {
         let mut behaviour = behaviour.lock();
         behaviour.writes += 1;
         if behaviour.full {
             (len, error) = (0, Some(libc::ENOSPC));
         } else if behaviour.failing_write == Some(behaviour.writes) {
             (len, error) = (len / 2, Some(libc::EIO));
+        } else if behaviour.lost_write == Some(behaviour.writes) {
+            WITNESSES.set(others_with_the_path_of(file));
+            return len as ssize_t;
         }
     }
     // SAFETY: these are the caller's arguments, or less of its buffer, and `errno` is this thread's.
@@ -100,8 +131,20 @@ unsafe extern "C" fn pwrite64(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn sync_file_range(file: c_int, at: off64_t, len: off64_t, flags: c_uint) -> c_int {
+    // SAFETY: the call takes no pointer, and `errno` is this thread's.
+    unsafe {
+        if WITNESSES.take().contains(&file) {
+            *libc::__errno_location() = libc::EIO;
+            return -1;
+        }
+        libc::syscall(libc::SYS_sync_file_range, file, at, len, flags) as c_int
+    }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn pread64(file: c_int, to: *mut c_void, len: usize, at: off64_t) -> ssize_t {
-    let is_short = behaviour_of(file).is_some_and(|behaviour| {
+    let is_short = reach_disk(file).is_some_and(|behaviour| {
         let mut behaviour = behaviour.lock();
         behaviour.reads += 1;
         behaviour.short_read == Some(behaviour.reads)

@@ -5,16 +5,19 @@
 //! schedule, and the next round has the next seed. `docs/testing.md` lists the variables that make a
 //! run longer.
 
+mod rows;
 mod shadow;
+mod tally;
 mod worker;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use um::{Builder, Device, Manager};
 
 use self::shadow::Pool;
+use self::tally::Tally;
 use self::worker::Worker;
 use crate::harness::*;
 
@@ -23,6 +26,8 @@ cases! {
 }
 
 const ROUND_OPERATIONS: u64 = 2400;
+/// So many rounds use every feature.
+const ENOUGH_ROUNDS: u64 = 20;
 
 /// What a round's threads share.
 struct Round<'a> {
@@ -37,6 +42,10 @@ struct Round<'a> {
     little_pinned: bool,
     /// Where the spill file and writable files are, if the host has a low limit.
     disk: Option<Disk>,
+    /// Whether some of that disk's writes and reads fail.
+    faulty_disk: bool,
+    uses_by_index: AtomicU64,
+    file_checks: AtomicU64,
     ended: AtomicBool,
 }
 
@@ -51,29 +60,29 @@ fn random_use_loses_no_byte(rig: &Rig) -> Outcome {
     let seconds = variable("UM_TORTURE_SECONDS").map(Duration::from_secs);
     let operations = variable("UM_TORTURE_OPERATIONS");
     let long = seconds.is_some() || operations.is_some();
-    let rounds = match (operations, seconds) {
-        (Some(operations), _) => operations.div_ceil(ROUND_OPERATIONS),
-        (None, Some(_)) => u64::MAX,
-        (None, None) => 1 + u64::from(rig.has(needs::EXACT)),
-    };
     let (first, start) = (variable("UM_TORTURE_SEED").unwrap_or(1), Instant::now());
-    let (name, mut done, mut evictions) = (rig.target.name, 0, 0);
-    while done < rounds && seconds.is_none_or(|limit| start.elapsed() < limit) {
-        let seed = first.wrapping_add(done);
+    let (name, mut tally) = (rig.target.name, Tally::default());
+    let goes_on = |tally: &Tally| match (operations, seconds) {
+        (Some(operations), _) => tally.rounds * ROUND_OPERATIONS < operations,
+        (None, Some(seconds)) => start.elapsed() < seconds,
+        (None, None) => !tally.covers(rig) && tally.rounds < ENOUGH_ROUNDS,
+    };
+    while goes_on(&tally) {
+        let seed = first.wrapping_add(tally.rounds);
         let label = format!("the torture test on {name}, with UM_TORTURE_SEED={seed}");
         rig.label.lock().clone_from(&label);
-        if long && done % 500 == 0 {
+        if long && tally.rounds % 500 == 0 {
             eprintln!("{label}");
         }
-        let outcome = std::thread::scope(|scope| scope.spawn(|| round(rig, seed)).join());
+        let outcome =
+            std::thread::scope(|scope| scope.spawn(|| round(rig, seed, &mut tally)).join());
         let outcome = outcome.unwrap_or_else(|_| Err(Unexpected("see the panic above".into())));
-        evictions += outcome.map_err(|Unexpected(why)| Unexpected(format!("{label}: {why}")))?;
-        done += 1;
+        outcome.map_err(|Unexpected(why)| Unexpected(format!("{label}: {why}")))?;
     }
-    assert!(evictions > 0, "nothing was paged");
+    assert!(tally.covers(rig) || tally.rounds < ENOUGH_ROUNDS, "a feature went unused: {tally}");
     if long {
-        let (operations, time) = (done * ROUND_OPERATIONS, start.elapsed());
-        eprintln!("{name}: {operations} operations and {evictions} evictions in {time:.0?}");
+        let (operations, time) = (tally.rounds * ROUND_OPERATIONS, start.elapsed());
+        eprintln!("{name}: {operations} operations in {time:.0?}: {tally}");
     }
     Ok(())
 }
@@ -95,8 +104,7 @@ fn advisers(builder: Builder, random: &mut Random) -> Builder {
     }
 }
 
-/// Returns how many pages were evicted.
-fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
+fn round(rig: &Rig, seed: u64, tally: &mut Tally) -> Outcome {
     if rig.has(needs::STAND_IN) {
         let schedule = if seed % 4 == 1 { "none".into() } else { seed.to_string() };
         rig.driver().set(&format!("seed={schedule}"));
@@ -104,8 +112,11 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
     let random = &mut Random(seed);
     // The engine zeroes and pads in units of 64 KiB, so some pages must be larger than that.
     let page_bytes = if random.one_in(40) { rig.page_bytes.max(128 << 10) } else { rig.page_bytes };
-    let budget = (least_frames(rig) + random.below(16)) as u64 * page_bytes;
-    let devices = if !rig.target.is_real() && random.one_in(3) { 2 } else { 1 };
+    let packs = rig.has(needs::PACKS);
+    // Packing overlaps its copies only with 32 frames or more.
+    let frames = least_frames(rig) + random.below(if packs { 36 } else { 16 });
+    let budget = frames.min(MOST_FRAMES) as u64 * page_bytes;
+    let devices = if !rig.target.is_real() && !packs && random.one_in(3) { 2 } else { 1 };
     let little_pinned = random.one_in(2);
     rig.allow(MOST_FRAMES as u64 * page_bytes);
     let builder = (rig.builder(0).page_size(page_bytes).budget(budget).devices(0..devices))
@@ -113,21 +124,28 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
         .depth(random.below(6))
         .seed(seed)
         .synchronous(random.one_in(20));
-    let disk = (rig.has(needs::EXACT) && seed.is_multiple_of(2)).then(Disk::new);
+    let disk = (rig.has(needs::EXACT) && seed % 3 != 1).then(Disk::new);
+    if let Some(disk) = disk.as_ref().filter(|_| seed % 6 == 2) {
+        // Otherwise a transfer would end before anything could overtake it.
+        disk.behaviour().delay = Duration::from_micros(500);
+    }
+    // Pages are packed only while the host has room, so such a round must cross the limit both ways.
+    let host_pages = 24 + random.below(if packs { 100 } else { 40 });
     let builder = match &disk {
-        Some(disk) => {
-            builder.spill_dir(disk.path()).host_limit((24 + random.below(40)) as u64 * page_bytes)
-        }
+        Some(disk) => builder.spill_dir(disk.path()).host_limit(host_pages as u64 * page_bytes),
         None => builder,
     };
     let round = Round {
         rig,
         manager: advisers(builder, random).build()?,
-        pool: Pool::new(6 + random.below(10)),
+        pool: Pool::new(6 + random.below(if packs { 12 } else { 10 })),
         budgets: Mutex::new(vec![budget; devices]),
         page: page_bytes as usize / size_of::<u64>(),
         little_pinned,
+        faulty_disk: disk.is_some() && seed.is_multiple_of(6),
         disk,
+        uses_by_index: AtomicU64::new(0),
+        file_checks: AtomicU64::new(0),
         ended: AtomicBool::new(false),
     };
     // With one thread, a failure repeats exactly.
@@ -148,6 +166,7 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
         outcomes.into_iter().collect::<Outcome>()
     })?;
 
+    round.disk.iter().for_each(|disk| *disk.behaviour() = Behaviour::default());
     round.pool.check_and_free();
     round.check_budgets();
     let stats = round.manager.stats();
@@ -156,12 +175,17 @@ fn round(rig: &Rig, seed: u64) -> Outcome<u64> {
         stats.policy_errors == 0
             || [round.manager.policy(), round.manager.prefetcher()].contains(&"hostile")
     );
+    tally.add(&stats, round.uses_by_index.load(Relaxed), round.file_checks.load(Relaxed));
     drop(round);
     rig.assert_clean();
-    Ok(stats.evictions)
+    Ok(())
 }
 
 impl Round<'_> {
+    fn by_index(&self) {
+        self.uses_by_index.fetch_add(1, Relaxed);
+    }
+
     fn check_budgets(&self) {
         assert!(self.manager.stats().host_bytes <= self.manager.host_limit());
         let budgets = self.budgets.lock();

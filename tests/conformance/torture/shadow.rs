@@ -11,6 +11,9 @@ use um::{Device, SharedBuffer};
 
 use crate::harness::{Random, assert_same};
 
+/// The bytes before the items of a writable file.
+pub const HEADER: usize = 13;
+
 pub struct Shadowed {
     pub buffer: SharedBuffer<u64>,
     /// The device, if it is always mapped.
@@ -55,6 +58,15 @@ impl Shadowed {
     }
 }
 
+/// It maps the file, since the round's disk may fail a read.
+#[track_caller]
+pub fn assert_file_holds(file: &File, first: usize, expected: &[u64]) {
+    // SAFETY: the file keeps its size, and no write of these items is under way.
+    let mapped = unsafe { memmap2::Mmap::map(file) }.unwrap();
+    let bytes = &mapped[HEADER + size_of::<u64>() * first..][..size_of_val(expected)];
+    assert_same(&bytemuck::pod_collect_to_vec(bytes), expected);
+}
+
 impl Claim {
     pub fn shadow(&self) -> MappedMutexGuard<'_, [u64]> {
         MutexGuard::map(self.of.items.lock(), |items| &mut items[self.range.clone()])
@@ -94,7 +106,10 @@ impl Pool {
 
     pub fn check_and_free(&self) {
         for held in self.0.iter().filter_map(|slot| slot.lock().take()) {
-            assert_same(&held.buffer.slice(..).unwrap().to_vec().unwrap(), &held.items.lock());
+            let Shadowed { buffer, file, items, .. } = Arc::into_inner(held).unwrap();
+            assert_same(&buffer.slice(..).unwrap().to_vec().unwrap(), &items.lock());
+            drop(buffer);
+            file.iter().for_each(|file| assert_file_holds(file, 0, &items.lock()));
         }
     }
 }

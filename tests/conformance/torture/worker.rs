@@ -1,27 +1,29 @@
 //! One thread of the torture test, and the operations that it chooses from.
 
+use std::io::Write;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use tempfile::NamedTempFile;
 use um::{Advice, Device, ErrorKind, Location, SharedBuffer, Stream};
 
-use super::shadow::{Claim, Shadowed};
+use super::shadow::{Claim, HEADER, Shadowed, assert_file_holds};
 use super::{MOST_FRAMES, Round, least_frames};
 use crate::harness::*;
 
 /// Kernels' checksums are read this many at a time: a wait after each would hide missing fences.
 const SUMS: usize = 48;
-/// The bytes before the items of a writable file.
-const HEADER: usize = 13;
+/// Other threads hold nothing for this long.
+const REFUSED_FOR_GOOD: Duration = Duration::from_secs(30);
 
 pub(super) struct Worker<'a> {
-    round: &'a Round<'a>,
-    random: Random,
+    pub round: &'a Round<'a>,
+    pub random: Random,
     streams: Vec<Stream>,
     sums: SharedBuffer<u64>,
-    expected_sums: Vec<u64>,
+    pub expected_sums: Vec<u64>,
     left: u64,
     /// How many views and leases it holds open around the current operation.
     depth: usize,
@@ -58,9 +60,11 @@ impl<'a> Worker<'a> {
             self.count();
             return self.allocate();
         };
-        let choice = self.random.below(100);
-        let range = self.range(held.buffer.len());
-        let Some(claim) = held.claim(range, choice < 45) else { return Ok(()) };
+        let choices = if self.round.rig.has(needs::PACKS) { 126 } else { 114 };
+        let (choice, len) = (self.random.below(choices), held.buffer.len());
+        let range = if choice < 103 { self.range(len) } else { self.wide_range(len) };
+        let writes = matches!(choice, 0..45 | 100..107 | 114..120);
+        let Some(claim) = held.claim(range, writes) else { return Ok(()) };
         self.count();
         match choice {
             0..14 => self.write_on_host(&claim),
@@ -80,7 +84,13 @@ impl<'a> Worker<'a> {
             62..66 if claim.of.file.is_some() => self.check_file(&claim),
             62..86 => self.read_on_device(&claim),
             86..98 => self.hint(claim),
-            _ => self.disturb(),
+            98..100 => self.disturb(),
+            100..103 => self.gather_into(&claim),
+            103..106 => self.write_rows(&claim),
+            106 | 114..120 => self.sweep(&claim, true),
+            109..113 => self.read_rows_on_device(&claim),
+            113 => self.read_rows_on_host(&claim),
+            _ => self.sweep(&claim, false),
         }
     }
 
@@ -90,7 +100,7 @@ impl<'a> Worker<'a> {
     }
 
     /// Now and then, runs other operations while the caller has a view or a lease open.
-    fn meanwhile(&mut self) -> Outcome {
+    pub fn meanwhile(&mut self) -> Outcome {
         self.depth += 1;
         while self.round.rig.has(needs::CONCURRENT)
             && self.depth < 4
@@ -114,22 +124,51 @@ impl<'a> Worker<'a> {
         }
     }
 
+    /// Several pages, where the buffer has them.
+    pub fn wide_range(&mut self, len: usize) -> Range<usize> {
+        let start = self.random.below(len.div_ceil(2));
+        start..len.min(start + 1 + self.random.below(16 * self.round.page))
+    }
+
+    /// Its halves are equal, since the codec sees words of four bytes.
+    pub fn amount(&mut self) -> u64 {
+        (self.random.next() >> 32) * 0x1_0000_0001
+    }
+
+    /// Items that pack well, by half or not at all, so that a page's last size is a poor guess.
+    fn new_items(&mut self, len: usize) -> Vec<u64> {
+        let first = self.amount();
+        let mut items = Vec::from_iter((0..len as u64).map(|at| first.wrapping_add(at)));
+        let noisy = [0xffff_0000_ffff, u64::MAX].get(self.random.below(12));
+        if let Some(noisy) = noisy {
+            items.iter_mut().for_each(|item| *item ^= self.random.next() & noisy);
+        }
+        items
+    }
+
+    /// A buffer that work on the stream can use.
+    pub fn source_for(&mut self, stream: &Stream) -> Option<Arc<Shadowed>> {
+        let source = self.round.pool.pick(&mut self.random)?;
+        source.only_on.is_none_or(|device| device == stream.device()).then_some(source)
+    }
+
     fn device(&mut self, claim: &Claim) -> Device {
         let devices = self.round.manager.device_count();
         claim.of.only_on.unwrap_or_else(|| Device(self.random.below(devices)))
     }
 
-    fn stream(&mut self, claim: &Claim) -> Stream {
+    pub fn stream(&mut self, claim: &Claim) -> Stream {
         let first = self.device(claim).0;
         self.streams[first + 2 * self.random.below(2)].clone()
     }
 
     /// Passes over the refusals that the round's limits call for. They must change no data.
     #[track_caller]
-    fn unless_refused<T>(&self, result: um::Result<T>) -> Outcome<Option<T>> {
+    pub fn unless_refused<T>(&self, result: um::Result<T>) -> Outcome<Option<T>> {
         let is_due = |kind| match kind {
             ErrorKind::OutOfDeviceMemory => !self.round.rig.has(needs::IN_PLACE),
             ErrorKind::OutOfHostMemory => self.round.little_pinned || self.round.disk.is_some(),
+            ErrorKind::Io => self.round.faulty_disk,
             _ => false,
         };
         match result {
@@ -146,10 +185,11 @@ impl<'a> Worker<'a> {
             4 => 1 + self.random.below(40 * page),
             _ => 1 + self.random.below(10 * page),
         };
-        let (kind, salt) = (self.random.below(10), self.random.next() >> 48);
+        // The last kind is the one that packs most.
+        let kind = self.random.below(if rig.has(needs::PACKS) { 18 } else { 10 });
         let only_on = (kind == 0).then(|| Device(self.random.below(manager.device_count())));
         let len = if kind == 0 { len.min(3 * page) } else { len };
-        let items = if kind < 4 { vec![0; len] } else { pattern(len, salt) };
+        let items = if kind < 4 { vec![0; len] } else { self.new_items(len) };
         let mut writable = None;
         let made = match kind {
             0..4 => only_on
@@ -160,9 +200,10 @@ impl<'a> Worker<'a> {
                 manager.map_file(rig.file(offset, &items)?.path(), offset as u64, len)
             }
             6 | 7 if self.round.disk.is_some() => {
-                let file =
+                let mut file =
                     self.round.disk.as_ref().map(Disk::path).map(NamedTempFile::new_in).unwrap()?;
-                file.as_file().write_all_at(bytemuck::cast_slice(&items), HEADER as u64)?;
+                file.write_all(&[0; HEADER])?;
+                file.write_all(bytemuck::cast_slice(&items))?;
                 let (file, path) = file.keep()?;
                 writable = Some(file);
                 manager.map_file_mut(path, HEADER as u64, len)
@@ -187,7 +228,7 @@ impl<'a> Worker<'a> {
         }
         assert_same(&view, &claim.shadow());
         self.meanwhile()?;
-        view.copy_from_slice(&pattern(claim.range.len(), self.random.next() >> 48));
+        view.copy_from_slice(&self.new_items(claim.range.len()));
         claim.shadow().copy_from_slice(&view);
         self.meanwhile()
     }
@@ -197,14 +238,12 @@ impl<'a> Worker<'a> {
         else {
             return Ok(());
         };
-        let mut found = vec![0u64; claim.range.len()];
-        let offset = HEADER + size_of::<u64>() * claim.range.start;
-        file.read_exact_at(bytemuck::cast_slice_mut(&mut found), offset as u64)?;
-        assert_same(&found, &claim.shadow());
+        assert_file_holds(file, claim.range.start, &claim.shadow());
+        self.round.file_checks.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    fn perhaps_delay(&mut self, stream: &Stream) -> Outcome {
+    pub fn perhaps_delay(&mut self, stream: &Stream) -> Outcome {
         let rig = self.round.rig;
         let (one_in, micros) = if rig.target.is_real() { (8, 1000) } else { (100, 300) };
         if self.random.one_in(one_in) {
@@ -214,14 +253,14 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    fn write_on_device(&mut self, claim: &Claim) -> Outcome {
+    pub fn write_on_device(&mut self, claim: &Claim) -> Outcome {
         let (part, stream, overwrite) = (claim.part(), self.stream(claim), self.random.one_in(4));
         let request = if overwrite { part.request_overwrite(..) } else { part.request_mut(..) };
         let lease = self.round.manager.lease(request, &stream);
         let Some(mut lease) = self.unless_refused(lease)? else { return Ok(()) };
         self.meanwhile()?;
         self.perhaps_delay(&stream)?;
-        let amount = self.random.next();
+        let amount = self.amount();
         self.round.rig.add(&mut lease, amount)?;
         if overwrite {
             claim.shadow().fill(0);
@@ -231,16 +270,38 @@ impl<'a> Worker<'a> {
         Ok(lease.release()?)
     }
 
-    fn read_on_device(&mut self, claim: &Claim) -> Outcome {
-        if self.expected_sums.len() == SUMS {
-            if self.depth > 0 {
-                // One of the sums may be under an open lease.
-                return self.disturb();
+    /// Leases a page's worth at a time, twice over, which is what makes pages travel packed.
+    fn sweep(&mut self, claim: &Claim, write: bool) -> Outcome {
+        let (part, stream, page) = (claim.part(), self.stream(claim), self.round.page);
+        for start in [0; 2].into_iter().flat_map(|_| (0..part.len()).step_by(page)) {
+            let (range, amount) = (start..part.len().min(start + page), self.amount());
+            let manager = &self.round.manager;
+            if !write {
+                self.unless_refused(manager.lease(part.request(range), &stream))?;
+            } else if let Some(mut lease) =
+                self.unless_refused(manager.lease(part.request_mut(range.clone()), &stream))?
+            {
+                self.round.rig.add(&mut lease, amount)?;
+                add_to(&mut claim.shadow()[range], amount);
             }
+        }
+        Ok(())
+    }
+
+    /// Where the next checksum goes, if there is room.
+    pub fn next_sum(&mut self) -> Option<SharedBuffer<u64>> {
+        // Otherwise one of the sums may be under an open lease.
+        if self.expected_sums.len() == SUMS && self.depth == 0 {
             self.check_sums();
         }
-        let (stream, at) = (self.stream(claim), self.expected_sums.len());
-        let requests = (claim.part().request(..), self.sums.request_mut(at..=at));
+        let at = self.expected_sums.len();
+        self.sums.part(at..=at).ok()
+    }
+
+    fn read_on_device(&mut self, claim: &Claim) -> Outcome {
+        let Some(sum) = self.next_sum() else { return self.disturb() };
+        let stream = self.stream(claim);
+        let requests = (claim.part().request(..), sum.request_mut(..));
         let leases = self.round.manager.lease(requests, &stream);
         let Some((from, mut to)) = self.unless_refused(leases)? else { return Ok(()) };
         self.expected_sums.push(checksum(&claim.shadow()));
@@ -251,9 +312,12 @@ impl<'a> Worker<'a> {
 
     fn check_sums(&mut self) {
         // Other threads' views and leases may hold all of a low host limit, for now.
+        let start = Instant::now();
         let found = loop {
             match self.sums.read(..self.expected_sums.len()) {
-                Err(_) if self.round.disk.is_some() && !self.round.ended.load(Relaxed) => {
+                Err(error) if self.round.disk.is_some() && !self.round.ended.load(Relaxed) => {
+                    let stats = self.round.manager.stats();
+                    assert!(start.elapsed() < REFUSED_FOR_GOOD, "{error}; {stats:?}");
                     std::thread::yield_now()
                 }
                 other => break other.unwrap(),
@@ -265,12 +329,10 @@ impl<'a> Worker<'a> {
 
     fn copy_into(&mut self, to: &Claim) -> Outcome {
         let (stream, len) = (self.stream(to), to.range.len());
-        let source = (self.round.pool.pick(&mut self.random))
-            .filter(|source| source.only_on.is_none_or(|device| device == stream.device()))
-            .and_then(|source| {
-                let start = self.random.below(source.buffer.len().saturating_sub(len) + 1);
-                source.claim(start..start + len, false)
-            });
+        let source = self.source_for(&stream).and_then(|source| {
+            let start = self.random.below(source.buffer.len().saturating_sub(len) + 1);
+            source.claim(start..start + len, false)
+        });
         let Some(from) = source else { return self.write_on_device(to) };
         let copied = to.part().slice_mut(..)?.copy_from(&from.part(), &stream);
         if self.unless_refused(copied)?.is_some() {
@@ -305,7 +367,7 @@ impl<'a> Worker<'a> {
         self.unless_refused(outcome).map(drop)
     }
 
-    fn disturb(&mut self) -> Outcome {
+    pub fn disturb(&mut self) -> Outcome {
         let Round { rig, manager, budgets, .. } = self.round;
         let at = self.random.below(self.streams.len());
         let device = self.streams[at].device();
@@ -321,6 +383,13 @@ impl<'a> Worker<'a> {
                     Err(error) if error.kind() == ErrorKind::OutOfDeviceMemory => {}
                     other => _ = self.unless_refused(other.map(|()| budgets[device.0] = bytes))?,
                 }
+            }
+            _ if self.round.faulty_disk => {
+                let mut disk = self.round.disk.as_ref().unwrap().behaviour();
+                let soon = Some(disk.writes + 1 + self.random.below(4) as u64);
+                (disk.failing_write, disk.lost_write) =
+                    *self.random.pick(&[(soon, None), (None, soon)]);
+                disk.short_read = Some(disk.reads + 1 + self.random.below(4) as u64);
             }
             _ => {}
         }
