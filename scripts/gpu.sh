@@ -43,7 +43,18 @@ stage_packed() {
     --only "${PACKED_CASES:-bf16-1.25,bf16-2,bf16-write-2,bf16-4,fp32-2,fp16-2,random-1.25,bf16-fits}"
 }
 
-stage_torture() { UM_TORTURE_SECONDS=${UM_TORTURE_SECONDS:-180} bundle/conformance --nocapture gpu::torture; }
+# Leases with every feature on, and then a third as long under `um exec`.
+stage_torture() {
+  local seconds=${UM_TORTURE_SECONDS:-180} seed=${UM_TORTURE_SEED:-1} failed=0 flags
+  UM_TORTURE_SECONDS=$seconds bundle/conformance --nocapture gpu_packed::torture || failed=1
+  cc -O2 -Itests/standin/include tests/exec/torture/*.c -o "$scratch/torture" -ldl -lpthread || return
+  for flags in "--pack on" "--pack off" "--pack on --host-limit 192MiB" "--pack on --policy lru"; do
+    # shellcheck disable=SC2086
+    $um exec --budget 128MiB $flags -- "$scratch/torture" --budget-kib 131072 --seconds $((seconds / 12 + 1)) \
+      --seed $((seed++)) --threads $((1 + seed % 2)) --ptx tests/conformance/harness/kernels.ptx || failed=1
+  done
+  return $failed
+}
 
 stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
 

@@ -1,5 +1,7 @@
-//! `um exec` on the stand-in driver, with the C programs of `tests/exec/driver`.
+//! `um exec` on the stand-in driver, with the C programs of `tests/exec/driver` and
+//! `tests/exec/torture`.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -90,6 +92,78 @@ fn every_program_is_right_under_another_policy() {
 #[test]
 fn every_program_is_right_on_managed_memory_strays_too() {
     all_pass("", &["--backend", "cuda-managed"], "name-per-thread", true);
+}
+
+/// The torture program with this seed, which is the schedule's too, and sizes for 64 pages of 8 KiB.
+fn tortured(seed: u64, settings: &str, flags: &[&str], arguments: &[&str]) -> Ran {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/exec/torture");
+    let schedule = if seed % 4 == 1 { "none".into() } else { seed.to_string() };
+    let settings = format!("granularity=8KiB,packing=1,seed={schedule},{settings}");
+    let mut command = exec(&settings, flags);
+    command.arg(um_standin::compile_c(folder, &[]));
+    Ran::of(command.args(["--budget-kib", "512", "--seed", &seed.to_string()]).args(arguments))
+}
+
+#[test]
+fn random_use_loses_no_byte() {
+    const ROUND_OPERATIONS: u64 = 1000;
+    const FLAGS: [&str; 7] = [
+        "--budget 512KiB --pack on",
+        "--budget 512KiB --pack off",
+        // It fits, so the shim alone orders the reuse of memory.
+        "--budget 3MiB",
+        "--budget 512KiB --pack on --host-limit 768KiB",
+        "--budget 512KiB --pack on --policy lru",
+        "--budget 512KiB --pack off --host-limit 512KiB",
+        "--budget 1MiB --pack on",
+    ];
+    let variable = |name| Some(std::env::var(name).ok()?.replace('_', "").parse::<u64>().unwrap());
+    let first = variable("UM_TORTURE_SEED").unwrap_or(1);
+    let rounds = variable("UM_TORTURE_OPERATIONS").map_or(3, |all| all.div_ceil(ROUND_OPERATIONS));
+    let (file, operations) =
+        (tempfile::NamedTempFile::new().unwrap(), ROUND_OPERATIONS.to_string());
+    for seed in first..first + rounds {
+        let mut flags = Vec::from_iter(FLAGS[(seed as usize + 6) % FLAGS.len()].split(' '));
+        flags.extend(["--stats", file.path().to_str().unwrap()]);
+        let threads = if seed.is_multiple_of(3) { "2" } else { "1" };
+        let ran = tortured(seed, "", &flags, &["--operations", &operations, "--threads", threads]);
+        assert_eq!(ran.status, Some(0), "UM_TORTURE_SEED={seed}: {}{}", ran.out, ran.err);
+        let stats = stats(file.path());
+        assert!(seed != 1 || stats["evictions"] != 0 && stats["unpacks"] != 0, "{stats}");
+    }
+}
+
+/// The program makes a failed call again. It must end with every word right, unless um stops it.
+#[test]
+fn each_driver_call_fails_in_turn() {
+    let run = |settings: &str| {
+        tortured(
+            2,
+            settings,
+            &["--budget", "512KiB", "--pack", "on"],
+            &["--operations", "100", "--retry"],
+        )
+    };
+    let mut counts = BTreeMap::<String, usize>::new();
+    for line in run("trace=1").ended(0, &[]).err.lines() {
+        let call = line.strip_prefix("stand-in driver: ").and_then(|call| call.split_once('['));
+        call.into_iter().for_each(|(name, _)| *counts.entry(name.into()).or_default() += 1);
+    }
+    let (every, mut wrong, mut recovered) =
+        (std::env::var_os("UM_INJECT_ALL").is_some(), vec![], 0);
+    // Those that are called only a few times are those of the start.
+    for (function, count) in counts.into_iter().filter(|(_, count)| every || *count > 20) {
+        let stride = if every { 1 } else { count };
+        for nth in (stride.div_ceil(2)..=count).step_by(stride) {
+            let ran = run(&format!("fail={function}:{nth}:999"));
+            match ran.status {
+                Some(0) => recovered += 1,
+                Some(STOPPED) if !ran.err.contains("violation") => {}
+                status => wrong.push(format!("call {nth} of {function}: {status:?} {}", ran.out)),
+            }
+        }
+    }
+    assert!(wrong.is_empty() && recovered > 0, "{wrong:#?}");
 }
 
 #[test]
