@@ -6,12 +6,16 @@
 //! it, in a *run*, which ends with the last of their operations.
 //!
 //! Any other call of um ends a run first, so nothing can conflict with a weight that is not in use.
-//! The locks here are held only with the interpreter's.
+//! Runs are only for the default stream, which is never destroyed or captured, and for one thread at a
+//! time. The locks here are held only with the interpreter's.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use um::{Device, Lease, ProcessLock};
 
@@ -28,9 +32,27 @@ const PERIOD: u32 = 256;
 /// Runs begin when less than one has crossed the link in a period, and stop at this many. They keep
 /// more frames in flight, which a program that waits for the link would pay for.
 const BUSY_RUNS: u64 = 3;
+const DEFAULT_STREAM: u64 = 0;
+/// How long a call waits for another thread's operation to end its run. That thread may need a lock
+/// of PyTorch's that this one holds.
+const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The manager of the last operation, unless um has been called in another way since.
-static LATEST: ProcessLock<Weak<Home>> = ProcessLock::new();
+/// Who makes runs now: the last to have run an operation.
+#[derive(Default)]
+struct Runner {
+    /// Its manager, unless um has been called in another way since.
+    home: Weak<Home>,
+    /// Its process and thread.
+    caller: Option<(u32, ThreadId)>,
+    /// Lives as long as its last run is opening or open.
+    run: Weak<()>,
+}
+
+static RUNNER: ProcessLock<Runner> = ProcessLock::new();
+
+fn caller() -> (u32, ThreadId) {
+    (std::process::id(), thread::current().id())
+}
 
 pub(crate) struct Weight {
     pub bytes: Py<Buffer>,
@@ -64,18 +86,29 @@ impl Weight {
 
 /// Leases that end when the last operation that has a share in them does.
 #[derive(Clone)]
-pub(crate) struct Held(Arc<Vec<Lease<'static, u8>>>);
+pub(crate) struct Held(Arc<Open>);
+
+struct Open {
+    leases: Vec<Lease<'static, u8>>,
+    /// See [`Runner::run`].
+    life: Option<Arc<()>>,
+}
 
 impl Held {
-    fn open(py: Python<'_>, weights: &[Arc<Weight>], stream: u64) -> PyResult<Self> {
+    fn open(
+        py: Python<'_>,
+        weights: &[Arc<Weight>],
+        stream: u64,
+        life: Option<Arc<()>>,
+    ) -> PyResult<Self> {
         let (home, device) = (weights[0].home(), weights[0].device);
         let requests = Vec::from_iter(weights.iter().map(|w| w.bytes.get().bytes().request(..)));
         let lease = || home.manager.lease(requests, &home.stream(device, stream, true)?);
-        detached_in_order(py, lease).map(|leases| Self(Arc::new(leases)))
+        detached_in_order(py, lease).map(|leases| Self(Arc::new(Open { leases, life })))
     }
 
     pub fn release(self, py: Python<'_>) -> PyResult<()> {
-        let Some(leases) = Arc::into_inner(self.0) else { return Ok(()) };
+        let Some(Open { leases, life: _life }) = Arc::into_inner(self.0) else { return Ok(()) };
         py.detach(|| leases.into_iter().try_for_each(Lease::release)).map_err(exception)
     }
 }
@@ -84,8 +117,8 @@ impl Held {
 #[derive(Default)]
 pub(crate) struct Ahead {
     last: Weak<Weight>,
-    /// The open run's stream, and its weights that have not been used.
-    run: Option<(Held, u64, VecDeque<Weak<Weight>>)>,
+    /// The open run, and its weights that have not been used.
+    run: Option<(Held, VecDeque<Weak<Weight>>)>,
     operations: u32,
     /// The bytes that had gone to the device a period ago.
     moved: u64,
@@ -95,41 +128,65 @@ pub(crate) struct Ahead {
 
 impl Ahead {
     /// A share in the open run, if that has this weight next.
-    fn continued_by(&mut self, weight: &Arc<Weight>, stream: u64) -> Option<Held> {
-        let (held, _, coming) = self.run.as_mut().filter(|(_, on, _)| *on == stream)?;
+    fn continued_by(&mut self, weight: &Arc<Weight>) -> Option<Held> {
+        let (held, coming) = self.run.as_mut()?;
         coming.front().filter(|next| next.as_ptr() == Arc::as_ptr(weight))?;
         coming.pop_front();
-        if coming.is_empty() { self.run.take().map(|(held, ..)| held) } else { Some(held.clone()) }
+        if coming.is_empty() { self.run.take().map(|(held, _)| held) } else { Some(held.clone()) }
     }
 }
 
 /// Ends the open run, and the order that the next operation would have continued.
 pub(crate) fn interrupt(py: Python<'_>) {
-    let latest = std::mem::take(&mut *LATEST.write()).upgrade();
-    if let Some(home) = latest {
+    if RUNNER.read().caller.is_some() {
+        hand_over(py, Weak::new());
+    }
+}
+
+/// The same, for this thread to go on with operations on `next`, if that is a manager.
+fn hand_over(py: Python<'_>, next: Weak<Home>) {
+    let (mut runner, (process, thread)) = (RUNNER.write(), caller());
+    let (home, run) = (std::mem::replace(&mut runner.home, next).upgrade(), runner.run.clone());
+    let is_another = runner.caller.is_some_and(|known| known.0 == process && known.1 != thread);
+    if runner.home.strong_count() > 0 {
+        runner.caller = Some((process, thread));
+    }
+    drop(runner);
+    if let Some(home) = home {
         let mut ahead = home.ahead.lock();
         ahead.last = Weak::new();
-        let run = ahead.run.take();
+        if is_another {
+            (ahead.operations, ahead.run_bytes) = (0, 0);
+        }
+        let open = ahead.run.take();
         drop(ahead);
-        py.detach(|| drop((run, home)));
+        py.detach(|| drop((open, home)));
     }
+    let started = Instant::now();
+    while is_another && run.strong_count() > 0 && started.elapsed() < PATIENCE {
+        py.detach(|| thread::sleep(Duration::from_micros(100)));
+    }
+}
+
+fn is_runner(home: &Arc<Home>) -> bool {
+    let runner = RUNNER.read();
+    runner.home.as_ptr() == Arc::as_ptr(home) && runner.caller == Some(caller())
 }
 
 /// Leases the weights of one operation, which are of one manager and device.
 pub(crate) fn lease(py: Python<'_>, weights: &[Arc<Weight>], stream: u64) -> PyResult<Held> {
-    let [weight] = weights else {
+    let ([weight], DEFAULT_STREAM) = (weights, stream) else {
         interrupt(py);
-        return Held::open(py, weights, stream);
+        return Held::open(py, weights, stream, None);
     };
     let home = weight.home();
-    if LATEST.read().as_ptr() != Arc::as_ptr(home) {
-        interrupt(py);
-        *LATEST.write() = Arc::downgrade(home);
+    if !is_runner(home) {
+        hand_over(py, Arc::downgrade(home));
     }
     let mut ahead = home.ahead.lock();
     let last = std::mem::replace(&mut ahead.last, Arc::downgrade(weight));
     ahead.operations = ahead.operations.saturating_add(1);
-    let continued = ahead.continued_by(weight, stream);
+    let continued = ahead.continued_by(weight);
     let broken = if continued.is_none() { ahead.run.take() } else { None };
     let is_due = ahead.operations >= PERIOD;
     drop(ahead);
@@ -137,11 +194,11 @@ pub(crate) fn lease(py: Python<'_>, weights: &[Arc<Weight>], stream: u64) -> PyR
     if let Some(held) = continued {
         return Ok(held);
     }
-    broken.map_or(Ok(()), |(held, ..)| held.release(py))?;
+    broken.map_or(Ok(()), |(held, _)| held.release(py))?;
     if is_due {
         look_at_link(py, weight)?;
     }
-    begin_run(py, weight, stream)
+    begin_run(py, weight)
 }
 
 fn look_at_link(py: Python<'_>, weight: &Weight) -> PyResult<()> {
@@ -155,7 +212,7 @@ fn look_at_link(py: Python<'_>, weight: &Weight) -> PyResult<()> {
     Ok(())
 }
 
-fn begin_run(py: Python<'_>, first: &Arc<Weight>, stream: u64) -> PyResult<Held> {
+fn begin_run(py: Python<'_>, first: &Arc<Weight>) -> PyResult<Held> {
     let (home, mut run) = (first.home(), vec![first.clone()]);
     let size = |weight: &Weight| weight.bytes.get().bytes().len().max(1) as u64;
     let mut room = home.ahead.lock().run_bytes.saturating_sub(size(first));
@@ -167,20 +224,22 @@ fn begin_run(py: Python<'_>, first: &Arc<Weight>, stream: u64) -> PyResult<Held>
         room -= size(&next);
         run.push(next);
     }
-    let held = match Held::open(py, &run, stream) {
+    let alone = || Held::open(py, &run[..1], DEFAULT_STREAM, None);
+    // Another thread may have called um meanwhile, and nothing would then end the run.
+    if run.len() == 1 || !is_runner(home) {
+        return alone();
+    }
+    let life = Arc::new(());
+    RUNNER.write().run = Arc::downgrade(&life);
+    let held = match Held::open(py, &run, DEFAULT_STREAM, Some(life)) {
         // The fault may lie with a weight that is not needed yet.
-        Err(error)
-            if run.len() > 1 && error.is_instance_of::<pyo3::exceptions::PyException>(py) =>
-        {
-            return Held::open(py, &run[..1], stream);
-        }
+        Err(error) if error.is_instance_of::<PyException>(py) => return alone(),
         held => held?,
     };
-    // Another thread may have called um meanwhile, and nothing would then end the run.
-    if run.len() > 1 && LATEST.read().as_ptr() == Arc::as_ptr(home) {
+    if is_runner(home) {
         let coming = run[1..].iter().map(Arc::downgrade).collect();
-        let other = home.ahead.lock().run.replace((held.clone(), stream, coming));
-        other.map_or(Ok(()), |(other, ..)| other.release(py))?;
+        let other = home.ahead.lock().run.replace((held.clone(), coming));
+        other.map_or(Ok(()), |(other, _)| other.release(py))?;
     }
     Ok(held)
 }

@@ -1,5 +1,7 @@
 import copy
 import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import ON_GPU, PAGE, manager_of
@@ -88,3 +90,38 @@ def test_a_deleted_model_leaves_no_lease():
     del model
     gc.collect()
     assert manager.stats().resident_bytes == 0
+
+
+def test_another_thread_writes_a_weight_of_the_run_that_is_in_use():
+    model, plain = settled(256)
+    x = torch.ones(4096, WIDTH, device=DEVICE)
+
+    def double():
+        with torch.no_grad():
+            model[1].weight.mul_(2)
+
+    for _ in range(10):
+        for _ in range(16):
+            run(model, range(LAYERS))
+        um.torch.manager_of(model).synchronize()
+        with ThreadPoolExecutor(1) as pool, torch.no_grad():
+            written = pool.submit(double)
+            while not written.done():
+                model[0](x)
+            written.result()
+    assert torch.equal(run(model, [1]), run(plain, [1]) * 1024)
+
+
+@pytest.mark.skipif(ON_GPU, reason="PyTorch cannot use CUDA after a fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_cannot_continue_a_run():
+    model, _ = settled(256)
+    requests(model, [0])
+    if (child := os.fork()) == 0:
+        try:
+            run(model, [1])
+        except um.DeviceError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0

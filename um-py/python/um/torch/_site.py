@@ -1,5 +1,6 @@
 """Where paged tensors are used, as PyTorch sees it."""
 
+import os
 from typing import Protocol
 
 import numpy as np
@@ -117,7 +118,8 @@ class Target:
         """A page larger than an expert would move others with it."""
         if not 0 <= ordinal < torch.cuda.device_count():
             return None
-        budget = self._budget or torch.cuda.get_device_properties(ordinal).total_memory
+        stated = self._budget or optional_size(os.environ.get("UM_BUDGET") or None, "UM_BUDGET")
+        budget = stated or torch.cuda.mem_get_info(ordinal)[0]
         most = min(self._smallest_expert, budget // _AMPLE_PAGES)
         if self._smallest_expert >= _USUAL_GPU_PAGE:
             return _LARGE_GPU_PAGE if most == _LARGE_GPU_PAGE else None
