@@ -16,6 +16,8 @@ cases! {
     data_that_stops_packing_is_kept_and_goes_back_to_plain: PACKS,
     every_kind_of_use_works_on_packed_pages: PACKS,
     a_file_is_read_only_until_its_pages_are_packed: PACKS,
+    a_file_takes_no_host_memory_unless_packing_is_asked_for: PACKS | STAND_IN,
+    views_and_discards_give_packed_pages_back: PACKS,
     pages_are_unpacked_when_the_budget_has_room_again: PACKS,
     a_tight_host_limit_accepts_as_much_as_with_packing_off: PACKS,
     a_steady_packed_pass_maps_nothing_and_never_waits: PACKS | STAND_IN,
@@ -236,6 +238,41 @@ fn a_file_is_read_only_until_its_pages_are_packed(rig: &Rig) -> Outcome {
     pass(rig, &mut buffer, false, &stream)?;
     assert_eq!(pages_moved(rig, before, manager.stats()), [0.0; 2]);
     rig.assert_kernels_see(&buffer, &expected, 4, &stream);
+    Ok(())
+}
+
+fn a_file_takes_no_host_memory_unless_packing_is_asked_for(rig: &Rig) -> Outcome {
+    let expected = items(rig, Kind::Bf16, 192);
+    let file = rig.file(0, &expected)?;
+    for pack in [Pack::Auto, Pack::On] {
+        let (manager, stream) = rig.start(builder(rig, pack))?;
+        let mut buffer = manager.map_file::<u64>(file.path(), 0, expected.len())?;
+        (0..5).try_for_each(|_| pass(rig, &mut buffer, false, &stream))?;
+        let before = manager.stats();
+        pass(rig, &mut buffer, false, &stream)?;
+        let after = manager.stats();
+        // Plain pages would have to move 128, and a few host pages hold tails.
+        assert!(pages_moved(rig, before, after)[0] < 120.0 && after.packs - before.packs < 32);
+        assert_eq!(after.host_bytes > 16 * page_bytes(rig), pack == Pack::On, "{after:?}");
+        rig.assert_kernels_see(&buffer, &expected, 4, &stream);
+    }
+    Ok(())
+}
+
+fn views_and_discards_give_packed_pages_back(rig: &Rig) -> Outcome {
+    for (discards, freed) in [(false, 48), (true, 192)] {
+        let mut data = Swept::new(rig, builder(rig, Pack::On), Kind::Bf16, 192)?;
+        data.passes(4, true)?;
+        match discards {
+            true => data.buffer.discard(..)?,
+            false => assert!(*data.buffer.read(..)? == data.expected),
+        }
+        // Spare host pages count as held, so the sign is that new data needs no more.
+        data.manager.synchronize()?;
+        let held = data.manager.stats().host_bytes;
+        let _other = data.manager.alloc_from_slice(&items(rig, Kind::Bf16, freed))?;
+        assert!(data.manager.stats().host_bytes <= held, "after a discard: {discards}");
+    }
     Ok(())
 }
 

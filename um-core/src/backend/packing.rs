@@ -18,7 +18,7 @@ impl RegionId {
 
 /// The size of the region of the shelves.
 pub fn shelves_bytes(page_bytes: u64) -> u64 {
-    (page_bytes << 18).min(1 << 40)
+    (page_bytes << 15).min(1 << 40)
 }
 
 /// Whether pages of this size can be packed.

@@ -25,6 +25,8 @@ pub struct Settings {
     pub coherent: bool,
     /// Whether pages may be packed. That takes one device, and memory that is not coherent.
     pub pack: bool,
+    /// Whether a file's pages are packed only on the device, and so take no host memory.
+    pub files_stay: bool,
 }
 
 impl Settings {
@@ -39,6 +41,7 @@ impl Settings {
             peer_copies: true,
             coherent: false,
             pack: false,
+            files_stay: false,
         }
     }
 }

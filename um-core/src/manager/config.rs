@@ -155,6 +155,7 @@ impl Config {
             peer_copies: abilities.peer_copies,
             coherent: abilities.coherent,
             pack: false,
+            files_stay: false,
         })
     }
 }

@@ -81,6 +81,7 @@ impl Manager {
         })?;
         let shelves = packing::start(config.pack, &settings, &mut *backend)?;
         settings.pack = shelves.is_some();
+        settings.files_stay = settings.pack && config.pack == crate::Pack::Auto;
         let engine = Engine::new(settings.clone(), || config.advisers())?;
         let header = Header {
             settings,
@@ -343,6 +344,9 @@ impl Drop for Owner {
             })
             .collect();
         let _ = shared.wait_for(&mut state, &last_users);
+        if shared.mover.is_unfenced() {
+            let _ = shared.unlocked(&mut state, || shared.backend.synchronize());
+        }
         if let Err(error) = state.recording.finish() {
             tracing::warn!(%error, "the recording is incomplete");
         }

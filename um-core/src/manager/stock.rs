@@ -66,6 +66,7 @@ struct Slots {
     working_makers: usize,
     /// Set when making ahead has failed, until a slot is made on demand.
     exhausted: bool,
+    closed: bool,
 }
 
 impl Slots {
@@ -102,6 +103,7 @@ impl Stock {
             makers: Vec::new(),
             working_makers: 0,
             exhausted: false,
+            closed: false,
         });
         Arc::new(Self { backend, page_bytes, slots, made: Condvar::new() })
     }
@@ -195,7 +197,10 @@ impl Stock {
 
     /// How many more slots should be started now.
     fn lacking(&self, slots: &Slots) -> usize {
-        if slots.heap.is_none() || slots.exhausted || slots.promised < self.pages(AHEAD_FROM_BYTES)
+        if slots.heap.is_none()
+            || slots.exhausted
+            || slots.closed
+            || slots.promised < self.pages(AHEAD_FROM_BYTES)
         {
             return 0;
         }
@@ -230,7 +235,7 @@ impl Stock {
     /// Ends the threads that make slots.
     pub fn close(&self) {
         let mut slots = self.slots.lock();
-        slots.exhausted = true;
+        slots.closed = true;
         let makers = std::mem::take(&mut slots.makers);
         drop(slots);
         makers.into_iter().for_each(|maker| drop(maker.join()));

@@ -7,7 +7,8 @@
 //! *name* is a length and that many bytes of UTF-8.
 //!
 //! The file starts with the 8 bytes `\x89UMTRACE`, the version, the page size, the depth, the seed,
-//! capability bits (1 in place, 2 peer copies, 4 coherent, 8 packing), the number of devices and a budget for
+//! capability bits (1 in place, 2 peer copies, 4 coherent, 8 packing, 16 files are not packed on the
+//! host), the number of devices and a budget for
 //! each, and the names of the back end, the policy and the prefetcher. Records follow, each a tag
 //! and its fields:
 //!

@@ -105,6 +105,7 @@ impl<R: BufRead> Decoder<R> {
             peer_copies: abilities & 2 != 0,
             coherent: abilities & 4 != 0,
             pack: abilities & 8 != 0,
+            files_stay: abilities & 16 != 0,
         };
         Ok(Header { settings, backend: self.name()?, policy: self.name()?, prefetch: self.name()? })
     }

@@ -26,7 +26,8 @@ impl<W: Write> Writer<W> {
         let abilities = u64::from(settings.in_place)
             | u64::from(settings.peer_copies) << 1
             | u64::from(settings.coherent) << 2
-            | u64::from(settings.pack) << 3;
+            | u64::from(settings.pack) << 3
+            | u64::from(settings.files_stay) << 4;
         let devices = settings.budgets.len() as u64;
         let depth = settings.depth as u64;
         writer.numbers(&[VERSION, settings.page_bytes, depth, settings.seed, abilities, devices]);

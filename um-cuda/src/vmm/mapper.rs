@@ -64,7 +64,7 @@ impl Mapper {
             self.windows.lock().maps_ahead = true;
             let builder = thread::Builder::new().name("um-mapper".into());
             *thread = builder.spawn(move || mapper.serve(&context)).ok();
-            self.windows.lock().maps_ahead = thread.is_some();
+            self.windows.lock().maps_ahead &= thread.is_some();
         }
     }
 

@@ -7,14 +7,16 @@ use super::DEVICE;
 use super::copies::alone;
 use super::shelves::Cell;
 use crate::backend::Step;
+use crate::engine::place::{Place, Places};
 use crate::engine::placement::Need;
 use crate::engine::pool::State;
-use crate::engine::{Engine, Supply};
+use crate::engine::{Engine, Ranges, Supply};
 use crate::policy::Page;
 use crate::{Location, Result};
 
 /// The host pages that packing one more page may take: for its head, its tail and its unpacking.
 const PAGES_TO_PACK: usize = 3;
+const SPARE_SHELVES: usize = 4;
 
 impl Engine {
     pub(super) fn lacks_host_page(&self, page: Page) -> bool {
@@ -66,6 +68,24 @@ impl Engine {
         }
         if self.host.pages == 0 {
             self.packing.margin = 0;
+        }
+    }
+
+    /// Drops the heads on the host of the pages that a view has made plain there.
+    pub(super) fn follow_view(&mut self, ranges: &Ranges) {
+        if self.host_shelves() == 0 {
+            return;
+        }
+        for page in ranges.iter().flat_map(|(span, _)| self.touched(*span)).collect::<Vec<_>>() {
+            let packed_only = |at: Places| at.contains(Place::Packed) && !at.contains(Place::Host);
+            if !self.has_cell(page) && self.written_bytes(page, packed_only) == 0 {
+                self.dissolve_copy(page, Location::Host);
+            }
+        }
+        // Tails come and go, so some room is kept for them.
+        let kept = SPARE_SHELVES + self.pools[DEVICE.0].capacity / 16;
+        if (self.packing.on_host.free >> self.page_shift) as usize > kept {
+            self.release_empty_host_shelves();
         }
     }
 

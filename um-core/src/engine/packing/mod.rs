@@ -34,9 +34,9 @@ use self::sizes::Sizes;
 use self::tier::Tier;
 use super::place::Place;
 use super::{Engine, HeapInput, Input, RegionKind, Supply};
-use crate::Device;
 use crate::backend::Span;
 use crate::policy::Page;
+use crate::{Device, Location};
 
 /// The device that packs.
 const DEVICE: Device = Device(0);
@@ -145,6 +145,8 @@ impl Engine {
     pub(super) fn finish_packing(&mut self, input: &Input, supply: &mut dyn Supply) {
         match input {
             Input::Free { .. } | Input::Unreserve(_) => self.release_empty_shelves(),
+            Input::Discard(_) => self.release_empty_host_shelves(),
+            Input::Open { at: Location::Host, ranges, .. } => self.follow_view(ranges),
             Input::Heap(HeapInput::End) if self.packing.sizes.has_seen_packing => {
                 self.set_up_staging(supply)
             }

@@ -139,7 +139,10 @@ impl Engine {
     /// Whether the page is likelier to come back to the device than to be wanted plain on the host.
     pub(super) fn streams(&self, page: Page) -> bool {
         let usage = self.packing.tier.usage(page);
-        usage.loads >= 2 || !usage.host_used && self.region_of(page).kind != RegionKind::File
+        match self.region_of(page).kind {
+            RegionKind::File => usage.loads >= 2 && !self.settings.files_stay,
+            _ => usage.loads >= 2 || !usage.host_used,
+        }
     }
 
     /// Gives a frame to a parked page. For the policy and the counts it has been there all along.
@@ -292,6 +295,15 @@ impl Engine {
         }
     }
 
+    /// Whether a page is about to be dropped for its file again, so that packing it would be wasted.
+    fn passes_through(&self, page: Page) -> bool {
+        let (pool, kind) = (&self.pools[DEVICE.0], self.region_of(page).kind);
+        self.settings.files_stay
+            && kind == RegionKind::File
+            && pool.slot(page).streamed
+            && pool.is_recent(page)
+    }
+
     /// Parks one of the plain pages that have been idle longest.
     fn park_plain(&mut self, supply: &mut dyn Supply) -> bool {
         if !self.packing.sizes.has_seen_packing || self.all_would_fit() {
@@ -302,7 +314,8 @@ impl Engine {
             let Some((&page, ())) = tier.plain.peek_lru() else { break };
             let idle = self.can_park(page)
                 && pool.idleness()(&pool.slot(page))
-                && !pool.slot(page).prefetched;
+                && !pool.slot(page).prefetched
+                && !self.passes_through(page);
             if idle && tier.age(page) >= BURST && !tier.is_hot(page) && self.park(page, supply) {
                 // The next page must find a cell with no spare frame at hand.
                 let head = self.copy_mut(page).head;

@@ -171,6 +171,11 @@ impl Mover {
         }
     }
 
+    /// Whether a kernel of a failed step may be running, with no fence.
+    pub fn is_unfenced(&self) -> bool {
+        self.queue.lock().unfenced
+    }
+
     /// Makes [`serve`](Self::serve) return, and waits for the step that is running.
     pub fn close(&self) {
         let mut queue = self.queue.lock();
