@@ -5,7 +5,7 @@
 
 The tensor defaults to the word embeddings of sentence-transformers/all-MiniLM-L6-v2. With no file,
 that model is downloaded, which needs huggingface_hub. `--extract` writes a file that holds the
-tensor alone, which checks the same way.
+tensor's first 10,000 rows, which checks the same way.
 """
 
 import argparse
@@ -25,6 +25,7 @@ TENSOR = "embeddings.word_embeddings.weight"
 TYPES = {"U8": "u1", "F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}
 QUERIES, NEIGHBORS, CLUSTERS, ITERATIONS = 40, 10, 40, 4
 TOLERANCE = 1e-9
+EXTRACTED_ROWS = 10_000
 
 Table = NDArray[np.float64]
 
@@ -40,6 +41,9 @@ def read_tensor(path: Path, name: str) -> tuple[dict[str, Any], bytes]:
 
 
 def write_tensor(path: Path, name: str, info: dict[str, Any], data: bytes) -> None:
+    rows, *rest = info["shape"]
+    kept = min(rows, EXTRACTED_ROWS)
+    info, data = {**info, "shape": [kept, *rest]}, data[: len(data) // rows * kept]
     header = json.dumps({name: {**info, "data_offsets": [0, len(data)]}}).encode()
     header += b" " * (-len(header) % 8)
     path.write_bytes(len(header).to_bytes(8, "little") + header + data)
@@ -153,7 +157,7 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--budget", default="50%")
     parser.add_argument(
-        "--extract", type=Path, metavar="OUT", help="write the tensor to OUT, and stop"
+        "--extract", type=Path, metavar="OUT", help="write its first rows to OUT, and stop"
     )
     args = parser.parse_args()
     if args.file is None:
