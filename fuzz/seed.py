@@ -58,6 +58,79 @@ def recording() -> bytes:
     return header + b"".join(map(bytes, records))
 
 
+PAGE = 64
+REGION = 1 << 44
+
+
+class Recording:
+    """A recording in format 2, of one device that packs. An odd seed has its outcomes made up."""
+
+    def __init__(self, frames: int, seed: int) -> None:
+        self.out = bytearray(b"\x89UMTRACE")
+        self.last_start = 0
+        self.add(2, PAGE, 2, seed, 9, 1, frames * PAGE)
+        self.out += b"\x03sim\x04auto\x04auto"
+
+    def add(self, *fields: int | range) -> None:
+        """Adds numbers, and ranges as spans."""
+        for field in fields:
+            if isinstance(field, range):
+                step, self.last_start = field.start - self.last_start, field.start
+                self.add(2 * step if step >= 0 else -2 * step - 1, len(field))
+                continue
+            while field >= 0x80:
+                self.out.append(field & 0x7F | 0x80)
+                field >>= 7
+            self.out.append(field)
+
+    def use(self, span: range, location: int, access: int) -> None:
+        self.add(3, 2, location, 1, span, access, 4, 0)
+
+    def end(self) -> bytes:
+        return bytes(self.out) + b"\0"
+
+
+def pages(first: int, count: int = 1, region: int = 0) -> range:
+    start = region * REGION + first * PAGE
+    return range(start, start + count * PAGE)
+
+
+def beyond_memory(seed: int) -> bytes:
+    """Sweeps that pack, and then rows, a writable file and more data than the host holds."""
+    recording = Recording(8, seed)
+    recording.add(15, 24 * PAGE, 1, 1, 0, 48 * PAGE, 0, 21, 1, 4 * PAGE, 0)
+    for turn in range(36):
+        recording.use(pages(turn % 12), 1, int(turn < 24))
+        recording.add(31, turn // 2, pages(turn % 12, 0), 30)
+    recording.add(30, 2, 1, 1, pages(2, 3), 0, 2, pages(2, 0), 8, pages(4, 0), 200, 4, 0)
+    recording.use(pages(0, 2, region=1), 1, 1)
+    recording.add(16, 3 * PAGE)
+    for turn in range(12):
+        recording.use(pages(12 + 3 * turn, 3), 0, 2)
+        recording.add(18, 18 + turn, int(turn != 5))
+    recording.add(19, 20, pages(0, 4, region=1), 17, 3 * PAGE)
+    recording.use(pages(10, 6), 1, 0)
+    recording.add(2, 1, 2, 0)
+    return recording.end()
+
+
+def heap(planned: int) -> bytes:
+    """Three steps of a program whose blocks exceed the budget."""
+    recording = Recording(18, 1)
+    recording.add(15, 40 * PAGE, 0, 1, 0, 64 * PAGE, 1, 32, 0, 40 * PAGE, planned)
+    recording.add(33, pages(0), 35, pages(0))
+    blocks = [pages(1 + 4 * n, 4) for n in range(7)]
+    for launch in range(21):
+        block, earlier = blocks[launch % 7], blocks[launch % 7 - 1]
+        if launch < 7 or block is blocks[6]:
+            recording.add(33, block)
+        recording.add(36, *bytes([launch % 7] * 8), 2, earlier, 0, block, 1, 37, 38, launch, 99)
+        if block is blocks[6]:
+            recording.add(34, block)
+    recording.add(2, 0)
+    return recording.end()
+
+
 def main() -> None:
     traces = [
         b"1\n2\n*\n0x3\n",
@@ -95,6 +168,8 @@ def main() -> None:
         "dataset": [bytes([n, 0]) + content for n, content in enumerate(datasets)],
         "recording": [
             recording(),
+            *map(beyond_memory, [0, 1, 0x30301]),
+            *map(heap, [0, 1]),
             (HERE.parent / "um-lab/tests/data/packed-v2.umtrace").read_bytes(),
         ],
     }
