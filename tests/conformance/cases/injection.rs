@@ -14,6 +14,7 @@ cases! {
     each_driver_call_fails_once_beyond_memory: STAND_IN | PACKS,
     each_driver_function_goes_on_failing_beyond_memory: STAND_IN | PACKS,
     a_lease_that_cannot_be_fenced_ends_later: STAND_IN,
+    a_lease_follows_an_unpacking_that_got_no_fence: STAND_IN | PACKS,
     a_buffer_that_cannot_be_freed_is_freed_later: STAND_IN,
     a_failed_prefetch_of_a_file_fails_no_later_lease: STAND_IN,
     pinned_memory_runs_out: PLAIN | STAND_IN | EXACT,
@@ -100,7 +101,7 @@ fn migrations(rig: &Rig, arm: &dyn Fn(bool)) -> Outcome {
 
 /// Packing, use by index, a spill file and a writable file.
 fn beyond_memory(rig: &Rig, arm: &dyn Fn(bool)) -> Outcome {
-    let (disk, mut expected) = (Disk::new(), pattern(12 * rig.page, 0));
+    let (disk, mut expected) = (Disk::new(), packable(12 * rig.page));
     let builder = || rig.builder(0).budget(rig.bytes(PACKING_FRAMES)).host_limit(rig.bytes(24));
     arm(false);
     let manager = retry(rig, || builder().spill_dir(disk.path()).build())?;
@@ -226,6 +227,25 @@ fn a_lease_that_cannot_be_fenced_ends_later(rig: &Rig) -> Outcome {
     assert_fails(lease.release(), ErrorKind::Driver, "");
     assert_fails(buffer.read(..), ErrorKind::Driver, "");
     rig.driver().clear_failure();
+    add_to(&mut items, 1);
+    assert_holds(&buffer, &items);
+    Ok(())
+}
+
+fn a_lease_follows_an_unpacking_that_got_no_fence(rig: &Rig) -> Outcome {
+    let ((manager, stream), mut items) = (rig.usual()?, packable(20 * rig.page));
+    let mut buffer = manager.alloc_from_slice(&items)?;
+    (0..3).try_for_each(|_| rig.touch(&buffer, &stream))?;
+    let mut failed_unpacks = 0;
+    for range in (0..20).map(|page| rig.pages(page..page + 1)) {
+        let before = manager.stats().unpacks;
+        rig.driver().fail(Failure::of("cuEventRecord").until_cleared());
+        let failed = buffer.prefetch(range.clone(), FIRST).and(manager.synchronize()).is_err();
+        rig.driver().clear_failure();
+        failed_unpacks += usize::from(failed && manager.stats().unpacks > before);
+        rig.add(&mut buffer.lease_mut(range, &stream)?, 1)?;
+    }
+    assert!(failed_unpacks > 0);
     add_to(&mut items, 1);
     assert_holds(&buffer, &items);
     Ok(())

@@ -16,6 +16,7 @@ cases! {
     the_file_is_private_and_has_no_name: EXACT,
     a_full_disk_loses_nothing_and_work_goes_on: EXACT,
     each_write_and_read_fails_in_turn: EXACT,
+    a_page_that_is_packed_during_a_failed_write_is_written_again: PACKS,
     a_damaged_page_is_detected: EXACT,
     settings_that_cannot_spill_are_refused: ANY,
 }
@@ -217,6 +218,26 @@ fn each_write_and_read_fails_in_turn(rig: &Rig) -> Outcome {
     for nth in (1..=reads).step_by(stride).map(Some) {
         scenario(Behaviour { short_read: nth, ..Behaviour::default() })?;
     }
+    Ok(())
+}
+
+fn a_page_that_is_packed_during_a_failed_write_is_written_again(rig: &Rig) -> Outcome {
+    let (disk, items) = (Disk::new(), packable(76 * rig.page));
+    let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(96)))?;
+    // The host is full enough for writes to start, and not for their outcomes to be needed.
+    disk.behaviour().full = true;
+    let buffer = manager.alloc_from_slice(&items)?;
+    (0..4).try_for_each(|_| rig.touch(&buffer, &stream))?;
+    let stats = manager.stats();
+    assert!(stats.bytes_to_disk > 0 && stats.bytes_saved_on_host > 0, "{stats:?}");
+    manager.synchronize()?;
+    // Every write that was started must have met the full disk.
+    while disk.behaviour().writes * rig.page_bytes < stats.bytes_to_disk {
+        std::thread::yield_now();
+    }
+    disk.behaviour().full = false;
+    let _crowd = rig.filled(&manager, 200)?;
+    assert_same(&buffer.to_vec()?, &items);
     Ok(())
 }
 

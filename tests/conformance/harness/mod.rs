@@ -58,6 +58,11 @@ pub fn pattern(len: usize, salt: u64) -> Vec<u64> {
     (first..first + len as u64).collect()
 }
 
+/// Items that pack to about half, and differ from page to page.
+pub fn packable(len: usize) -> Vec<u64> {
+    (1..=len as u64).collect()
+}
+
 pub fn add_to(items: &mut [u64], amount: u64) {
     items.iter_mut().for_each(|item| *item = item.wrapping_add(amount));
 }
