@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::ptr::slice_from_raw_parts;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,9 +30,13 @@ pub struct Behaviour {
     pub short_read: Option<u64>,
     /// Whether every write is refused for lack of space.
     pub full: bool,
-    /// How long each write and read takes to begin.
-    pub delay: Duration,
+    /// Whether some writes and reads are held up.
+    pub slow: bool,
+    /// How many of those had their memory written by something else meanwhile.
+    pub overtaken: u64,
 }
+
+const SLOW_EVERY: u64 = 13;
 
 static DISKS: Mutex<Vec<(PathBuf, Arc<Mutex<Behaviour>>)>> = Mutex::new(Vec::new());
 
@@ -94,12 +99,22 @@ fn others_with_the_path_of(file: c_int) -> Vec<c_int> {
     open.filter(|other| *other != file && path_of(*other) == path).collect()
 }
 
-/// Returns after the disk's delay.
-fn reach_disk(file: c_int) -> Option<Arc<Mutex<Behaviour>>> {
+/// Finds the file's disk, and holds the call up if that is slow.
+///
+/// # Safety
+///
+/// `memory` must be readable.
+unsafe fn reach_disk(file: c_int, memory: *const [u8]) -> Option<Arc<Mutex<Behaviour>>> {
     let path = path_of(file)?;
     let behaviour = DISKS.lock().iter().find(|(folder, _)| path.starts_with(folder))?.1.clone();
-    let delay = behaviour.lock().delay;
-    std::thread::sleep(delay);
+    let Behaviour { slow, writes, reads, .. } = *behaviour.lock();
+    if slow && (writes + reads).is_multiple_of(SLOW_EVERY) {
+        // SAFETY: the caller's promise.
+        let snapshot = || unsafe { (*memory).to_vec() };
+        let before = snapshot();
+        std::thread::sleep(Duration::from_millis(2));
+        behaviour.lock().overtaken += u64::from(before != snapshot());
+    }
     Some(behaviour)
 }
 
@@ -111,7 +126,8 @@ unsafe extern "C" fn pwrite64(
     at: off64_t,
 ) -> ssize_t {
     let (mut len, mut error) = (len, None);
-    if let Some(behaviour) = reach_disk(file) {
+    // SAFETY: this is the caller's buffer.
+    if let Some(behaviour) = unsafe { reach_disk(file, slice_from_raw_parts(from.cast(), len)) } {
         let mut behaviour = behaviour.lock();
         behaviour.writes += 1;
         if behaviour.full {
@@ -144,7 +160,9 @@ extern "C" fn sync_file_range(file: c_int, at: off64_t, len: off64_t, flags: c_u
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pread64(file: c_int, to: *mut c_void, len: usize, at: off64_t) -> ssize_t {
-    let is_short = reach_disk(file).is_some_and(|behaviour| {
+    // SAFETY: this is the caller's buffer.
+    let behaviour = unsafe { reach_disk(file, slice_from_raw_parts(to.cast(), len)) };
+    let is_short = behaviour.is_some_and(|behaviour| {
         let mut behaviour = behaviour.lock();
         behaviour.reads += 1;
         behaviour.short_read == Some(behaviour.reads)

@@ -127,7 +127,7 @@ fn round(rig: &Rig, seed: u64, tally: &mut Tally) -> Outcome {
     let disk = (rig.has(needs::EXACT) && seed % 3 != 1).then(Disk::new);
     if let Some(disk) = disk.as_ref().filter(|_| seed % 6 == 2) {
         // Otherwise a transfer would end before anything could overtake it.
-        disk.behaviour().delay = Duration::from_micros(500);
+        disk.behaviour().slow = true;
     }
     // Pages are packed only while the host has room, so such a round must cross the limit both ways.
     let host_pages = 24 + random.below(if packs { 100 } else { 40 });
@@ -166,7 +166,10 @@ fn round(rig: &Rig, seed: u64, tally: &mut Tally) -> Outcome {
         outcomes.into_iter().collect::<Outcome>()
     })?;
 
-    round.disk.iter().for_each(|disk| *disk.behaviour() = Behaviour::default());
+    if let Some(disk) = &round.disk {
+        let Behaviour { overtaken, .. } = std::mem::take(&mut *disk.behaviour());
+        assert_eq!(overtaken, 0, "memory changed under the disk's writes or reads");
+    }
     round.pool.check_and_free();
     round.check_budgets();
     let stats = round.manager.stats();

@@ -273,7 +273,11 @@ impl<'a> Worker<'a> {
     /// Leases a page's worth at a time, twice over, which is what makes pages travel packed.
     fn sweep(&mut self, claim: &Claim, write: bool) -> Outcome {
         let (part, stream, page) = (claim.part(), self.stream(claim), self.round.page);
-        for start in [0; 2].into_iter().flat_map(|_| (0..part.len()).step_by(page)) {
+        let starts = [0; 2].into_iter().flat_map(|_| (0..part.len()).step_by(page));
+        for (turn, start) in starts.enumerate() {
+            if turn > 0 {
+                self.count();
+            }
             let (range, amount) = (start..part.len().min(start + page), self.amount());
             let manager = &self.round.manager;
             if !write {
@@ -318,7 +322,7 @@ impl<'a> Worker<'a> {
                 Err(error) if self.round.disk.is_some() && !self.round.ended.load(Relaxed) => {
                     let stats = self.round.manager.stats();
                     assert!(start.elapsed() < REFUSED_FOR_GOOD, "{error}; {stats:?}");
-                    std::thread::yield_now()
+                    std::thread::sleep(Duration::from_micros(200))
                 }
                 other => break other.unwrap(),
             }

@@ -190,6 +190,8 @@ static void write_value(allocation *a, unsigned s) {
     my.pinned += !a->is_pinned, a->is_pinned = 1;
     memcpy(a->shadow, &value, sizeof value);
     OK(cu.cuStreamWriteValue32(my.streams[s], a->address, value, 0));
+    /* Its frame may then go to another page, while a kernel that had no lease is still to run. */
+    if (one_in(2)) sum(at(a, 0, a->words), s), release(a, s);
 }
 
 static void replace_stream(unsigned s) {
@@ -232,7 +234,7 @@ static void operate(void) {
     else if (choice < 52 && !options.retry) add(part, part, s);
     else if (choice < 62) upload(part, s);
     else if (choice < 68) fill(part, s);
-    else if (choice < 70) a->words <= options.unit && my.pinned < MOST_PINNED ? write_value(a, s) : fill(part, s);
+    else if (choice < 70) a->words <= 4 * options.unit && my.pinned < MOST_PINNED ? write_value(a, s) : fill(part, s);
     else if (choice < 88) sum(part, s);
     else if (choice < 98) download(part_of(a, 4 * options.unit), s);
     else if (choice < 99 && s) replace_stream(s);

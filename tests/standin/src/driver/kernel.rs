@@ -13,7 +13,7 @@ use super::graph::{self, Action};
 use super::order::Actor;
 use super::queue::Work;
 use super::space::Agent;
-use super::{Driver, Outcome, State, context};
+use super::{Driver, Outcome, State, context, packing};
 use crate::Code;
 
 type Body = dyn Fn(&Launch) -> Result<(), Fault> + Send + Sync;
@@ -119,6 +119,10 @@ impl Launch {
                 .refuse(Code::INVALID_HANDLE, "a launch of no function of the stream's context");
         }
         let context::Context { device, peers, .. } = d.contexts[&context];
+        // Poison would read as a page that does not pack, and so hide a size that is read too early.
+        if let Some(size) = packing::size_address(&self) {
+            let _ = d.store(size, &[0; 4], Agent::Engine(device), None);
+        }
         self.agent = Agent::Kernel { device, peers, since: 0 };
         d.enqueue(stream, Work::Kernel(self), Vec::new());
         Ok(())

@@ -21,6 +21,12 @@ pub(super) fn has(name: &str) -> bool {
     Kernel::ALL.iter().any(|kernel| kernel.name().to_bytes() == name.as_bytes())
 }
 
+/// Where a kernel of these will store a size, if it is one that does.
+pub(super) fn size_address(launch: &Launch) -> Option<u64> {
+    let stores = |kernel: &Kernel| kernel.name().to_bytes() == launch.name().as_bytes();
+    [Kernel::Sample, Kernel::Pack].iter().any(stores).then(|| launch.param::<Job>(0).size)
+}
+
 /// Reads or writes the first bytes of the packed page, a piece at a time.
 fn each_part(
     job: &Job,
