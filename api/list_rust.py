@@ -13,7 +13,6 @@ from places import PROGRAMS, ROOT, TARGET
 
 PUBLIC = ["um", "um_lab"]
 INTERNAL = ["um_core", "um_sim", "um_cuda"]
-PACKAGES = ["um-rs", "um-lab", "um-core", "um-sim", "um-cuda"]
 FROM_DEPENDENCIES = {"Pod", "Zeroable", "cudarc"}
 
 PATH = re.compile(r"\b([a-z]\w*)(?:::[a-z_]\w*)*::([A-Z]\w*)")
@@ -66,7 +65,8 @@ def surface() -> list[str]:
         "RUSTDOC": str(ROOT / "api" / "rustdoc"),
         "RUSTDOCFLAGS": "-Zunstable-options --output-format=json",
     }
-    document = ["cargo", "doc", "-q", "--no-deps", "--lib", *(f"-p{name}" for name in PACKAGES)]
+    # With fewer packages, dependencies would have other features and be checked again.
+    document = ["cargo", "doc", "-q", "--no-deps", "--workspace"]
     subprocess.run(document, cwd=ROOT, env=os.environ | json, check=True)
     internal = [item for crate in INTERNAL for item in _items(crate).items()]
 
