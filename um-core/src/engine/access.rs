@@ -142,6 +142,8 @@ impl Engine {
                 streams = self.came_from_disk(page).then_some(span).or(streams);
             }
         }
+        // Making that room may have taken the frame of one of these pages.
+        self.require_all_off_disk(ranges.iter().map(|(span, _)| *span), Location::Host, supply)?;
         self.check_room_to_write(Location::Host, ranges)?;
         for &(span, access) in ranges {
             for part in span.split(page_bytes) {

@@ -3,6 +3,8 @@
 //! Placing a page issues no `Map`: callers first place all of their pages, which can fail, and then
 //! map and fill them together, so that the steps of adjacent pages merge.
 
+use super::content::Content;
+use super::place::{Place, Places};
 use super::pool::{Slot, State};
 use super::{Engine, RegionKind, Supply};
 use crate::backend::{Backing, Frame, Step};
@@ -238,6 +240,14 @@ impl Engine {
         };
         let was_on_device = self.slot(page, device).is_on_device();
         self.dissolve_copy(page, Location::Host);
+        // Bytes that are also on disk are not written back, but the device will need them here.
+        let in_frame = |content: &Content| {
+            content.written && { content.at } == Places::only(device).with(Place::Disk)
+        };
+        if self.content.stored(self.page_span(page)).any(|(_, content)| in_frame(content)) {
+            self.conceal(page);
+            self.copy_to_host(page, self.page_span(page), in_frame);
+        }
         // The host page exists now, so this cannot fail.
         self.evict_plain(page, device, was_on_device, supply)?;
         self.pools[device.0].edit(page, |slot| *slot = Slot { state, frame, ..*slot });
