@@ -59,6 +59,8 @@ impl Engine {
 
     pub(in crate::engine) fn retry_writes(&mut self) -> Result<u64> {
         for page in std::mem::take(&mut self.host.disk.unwritable) {
+            // It may have been the read of its rest that failed.
+            self.host.disk.unreadable.remove(&page);
             self.rank_again(page);
         }
         Ok(0)
