@@ -11,6 +11,9 @@ cases! {
     a_steady_sweep_reads_ahead_and_keeps_part_on_the_host: EXACT,
     a_lease_may_exceed_the_host: EXACT,
     a_lease_of_resident_pages_with_parts_on_disk_may_exceed_the_host: EXACT,
+    a_fault_beside_a_view_finds_the_rest_of_a_spilled_page: EXACT | UNIFIED,
+    a_view_may_take_the_frame_of_its_own_spilled_page: EXACT,
+    a_write_that_a_failed_read_held_up_is_tried_again: EXACT,
     a_spilling_run_replays_with_its_counts: EXACT,
     raw_pointers_reach_spilled_pages: EXACT | UNIFIED,
     the_file_is_private_and_has_no_name: EXACT,
@@ -97,6 +100,58 @@ fn a_lease_of_resident_pages_with_parts_on_disk_may_exceed_the_host(rig: &Rig) -
     let before = manager.stats().bytes_from_disk;
     rig.assert_kernels_see(&buffer, &items, 12, &stream);
     assert!((8 * 8..=12 * 8).contains(&(manager.stats().bytes_from_disk - before)));
+    Ok(())
+}
+
+fn a_fault_beside_a_view_finds_the_rest_of_a_spilled_page(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk))?;
+    let (buffer, mut items) = rig.filled(&manager, 1)?;
+    drop(rig.filled(&manager, 2 * HOST)?);
+    rig.touch(&buffer, &stream)?;
+    // The page is then in a frame and on disk, and loses its host page.
+    drop(rig.filled(&manager, 2 * HOST)?);
+    let (view, last) = (buffer.read(..1)?, buffer.unified_ptr()?.wrapping_add(rig.page - 1) as u64);
+    // SAFETY: nothing else uses that item until the kernel has ended.
+    unsafe { rig.kernels.launch(Kernel::Add, &stream, [last, last, 1, 1]) }?;
+    stream.synchronize()?;
+    drop(view);
+    items[rig.page - 1] += 1;
+    assert_holds(&buffer, &items);
+    Ok(())
+}
+
+fn a_view_may_take_the_frame_of_its_own_spilled_page(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(4)))?;
+    let (buffer, items) = rig.filled(&manager, FRAMES + 4)?;
+    buffer.lease(rig.pages(0..FRAMES), &stream)?.release()?;
+    buffer.slice(rig.pages(FRAMES..FRAMES + 4))?.to_vec()?;
+    // The host is then full of pages that can only move to a frame.
+    disk.behaviour().full = true;
+    let _kept = rig.filled(&manager, 4)?;
+    assert_eq!(pages_that_are(um::Residence::Resident, &buffer), FRAMES);
+    assert_same(&buffer.read(rig.pages(0..2))?, &items[rig.pages(0..2)]);
+    Ok(())
+}
+
+fn a_write_that_a_failed_read_held_up_is_tried_again(rig: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let (manager, _) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(4)))?;
+    let (mut buffer, mut items) = rig.filled(&manager, 2 * FRAMES)?;
+    let always = manager.alloc_always_mapped::<u64>(FRAMES * rig.page, FIRST)?;
+    assert_same(&buffer.to_vec()?, &items);
+    // Each of these pages is written whole, so the rest of it must be read first.
+    disk.behaviour().unreadable = true;
+    let written = (0..FRAMES).map(|page| page * rig.page).take_while(|&at| {
+        buffer.overwrite(at..=at).map(|mut view| (view[0], items[at]) = (7, 7)).is_ok()
+    });
+    assert!((1..=4).contains(&written.count()));
+    disk.behaviour().unreadable = false;
+    let last = rig.pages(FRAMES..FRAMES + 2);
+    assert_same(&buffer.read(last.clone())?, &items[last]);
+    drop(always);
+    assert_same(&buffer.to_vec()?, &items);
     Ok(())
 }
 

@@ -30,6 +30,8 @@ pub struct Behaviour {
     pub short_read: Option<u64>,
     /// Whether every write is refused for lack of space.
     pub full: bool,
+    /// Whether every read finds the end of the file.
+    pub unreadable: bool,
     /// Whether some writes and reads are held up.
     pub slow: bool,
     /// How many of those had their memory written by something else meanwhile.
@@ -165,7 +167,7 @@ unsafe extern "C" fn pread64(file: c_int, to: *mut c_void, len: usize, at: off64
     let is_short = behaviour.is_some_and(|behaviour| {
         let mut behaviour = behaviour.lock();
         behaviour.reads += 1;
-        behaviour.short_read == Some(behaviour.reads)
+        behaviour.unreadable || behaviour.short_read == Some(behaviour.reads)
     });
     if is_short {
         0
