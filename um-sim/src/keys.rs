@@ -78,6 +78,17 @@ impl Keys {
         cpu::update(self, |pkru| (pkru | (ours & DENY_ACCESS)) & !self.rights(user));
     }
 
+    /// Runs `call` with this thread admitted to the pages that have `key`.
+    pub(crate) fn borrowing(&self, key: u8, call: impl FnOnce()) {
+        let mut own = 0;
+        cpu::update(self, |pkru| {
+            own = pkru;
+            pkru & !(3 << (2 * key))
+        });
+        call();
+        cpu::update(self, |_| own);
+    }
+
     /// Adds the rights of `user` to an interrupted thread, and says whether it lacked any. Threads
     /// older than the keys do, and a change to the register itself is undone when a handler returns.
     ///

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use um_core::Result;
 
+use crate::keys::Keys;
 use crate::limits;
 use crate::store::Memory;
 use crate::sys::{self, Protection, Reservation};
@@ -129,7 +130,12 @@ impl Table {
             attached.and_then(|()| sys::protect(run.start, run.len(), protection, key))
         };
         if outcome.is_ok() && !in_place {
-            sys::populate(run.start, run.len());
+            // The kernel fills no page tables for a thread that could not read the pages.
+            let populate = || sys::populate(run.start, run.len());
+            match key.zip(Keys::allocated()) {
+                Some((key, keys)) => keys.borrowing(key, populate),
+                None => populate(),
+            }
         }
         self.record(run, Some(if outcome.is_ok() { first } else { Mapping::UNKNOWN }));
         outcome

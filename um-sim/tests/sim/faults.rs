@@ -28,7 +28,31 @@ pub const TESTS: &[Case<fn(Mode)>] = cases![
     freed_and_discarded_bytes_read_as_zero_at_once,
 ];
 
-pub const KEY_TESTS: &[Case<fn(Mode)>] = cases![counts_are_exact_while_a_kernel_runs];
+pub const KEY_TESTS: &[Case<fn(Mode)>] =
+    cases![counts_are_exact_while_a_kernel_runs, page_tables_are_filled_as_they_are_without_keys];
+
+fn page_tables_are_filled_as_they_are_without_keys(mode: Mode) {
+    fn minor_faults() -> i64 {
+        // SAFETY: all zeros is a valid result, and the call only fills it in.
+        unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage.ru_minflt
+        }
+    }
+    let [with, without] = [mode, Mode::Flips].map(|mode| {
+        let manager = mode.manager();
+        let buffer = manager.alloc::<u64>(WORDS).unwrap();
+        let raw = Raw::of(&buffer);
+        on(&manager.stream().unwrap(), move || {
+            raw.set(0, 1);
+            let before = minor_faults();
+            (0..WORDS).step_by(512).for_each(|index| raw.set(index, 1));
+            minor_faults() - before
+        })
+    });
+    assert!(with <= without + 4, "{with} minor faults with keys, and {without} without");
+}
 
 fn a_page_follows_the_side_that_touches_it(mode: Mode) {
     let manager = mode.manager();
