@@ -82,7 +82,9 @@ impl Kernel {
         let size_of = |index| {
             let (mut offset, mut bytes) = (0, 0);
             // SAFETY: the pointers are to locals. Past the last argument the call fails.
-            unsafe { argument(handle, index, &mut offset, &mut bytes) }.ok().map(|()| bytes)
+            let mut ask = || unsafe { argument(handle, index, &mut offset, &mut bytes) };
+            // A failure that passes must not be taken for the end.
+            ask().or_else(|_| ask()).ok().map(|()| bytes)
         };
         // NCCL's kernels take their buffers from queues that its threads fill.
         let touches_all = name.contains("nccl")
