@@ -159,11 +159,18 @@ fn each_driver_call_fails_in_turn() {
             match ran.status {
                 Some(0) => recovered += 1,
                 Some(STOPPED) if !ran.err.contains("violation") => {}
+                // The command itself asks this, and then does not start the program.
+                Some(1) if function == "cuDriverGetVersion" && ran.out.is_empty() => {}
                 status => wrong.push(format!("call {nth} of {function}: {status:?} {}", ran.out)),
             }
         }
     }
     assert!(wrong.is_empty() && recovered > 0, "{wrong:#?}");
+}
+
+#[test]
+fn a_failed_query_hides_no_argument_of_a_kernel() {
+    paged("fail=cuFuncGetParamInfo:1:999", &[], &["plain"]).ended(0, &[]);
 }
 
 #[test]
