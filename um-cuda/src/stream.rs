@@ -118,11 +118,6 @@ impl Lane {
         after.iter().filter(foreign).try_for_each(|fence| order(self.raw(), fence))
     }
 
-    /// Makes its later work wait for the work so far of another lane of the current context.
-    pub fn follow_lane(&self, other: &Self) -> Result<()> {
-        Event::record(&other.context, other.raw(), other.id)?.hold_back(self.raw())
-    }
-
     /// Queues work after some fences, and returns the fence that follows it.
     pub fn run(
         &self,

@@ -4,7 +4,6 @@
 mod host;
 mod mapper;
 mod memory;
-mod outward;
 mod packing;
 mod slot;
 mod steps;
@@ -25,7 +24,6 @@ use um_core::{Device, Error, ErrorKind, Result};
 use self::host::HostPages;
 use self::mapper::Mapper;
 use self::memory::{Memory, Reservation, Rights, granularity, on_device, on_node};
-use self::outward::{Outward, Stretch};
 use self::packing::Codec;
 use self::slot::{Gallery, Maker};
 use self::window::Windows;
@@ -60,31 +58,13 @@ struct Link {
     /// Copies take these in turn, so that each covers the pause between two copies of the other.
     inward: [Arc<Lane>; 2],
     copies_in: AtomicUsize,
-    outward: Outward,
+    outward: Arc<Lane>,
     windows: Arc<Mapper>,
 }
 
 impl Link {
     fn next_inward(&self) -> &Arc<Lane> {
         &self.inward[self.copies_in.load(Relaxed) % 2]
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Outward::copy`].
-    unsafe fn copy_in(&self, copies: &[Stretch], after: &[Fence]) -> Result<Option<Fence>> {
-        // SAFETY: passed on from the caller.
-        let queue = |stream| copies.iter().try_for_each(|copy| unsafe { copy.queue(stream) });
-        self.next_inward().run(after, queue)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Outward::copy`].
-    unsafe fn copy_out(&self, copies: &[Stretch], after: &[Fence]) -> Result<Option<Fence>> {
-        let yields = self.windows.lock_beside().expects_remap();
-        // SAFETY: passed on from the caller.
-        unsafe { self.outward.copy(copies, yields, after) }
     }
 }
 
@@ -203,7 +183,7 @@ unsafe impl Backend for CudaBackend {
             self.links.push(Link {
                 inward: [Lane::new(&gpu.context)?, Lane::new(&gpu.context)?],
                 copies_in: AtomicUsize::new(0),
-                outward: Outward::new(&gpu.context)?,
+                outward: Lane::new(&gpu.context)?,
                 windows: Mapper::new(Windows::new(setup.page_bytes, rights)),
             });
         }
@@ -253,7 +233,7 @@ unsafe impl Backend for CudaBackend {
         let shown = region.host.address()..region.host.address() + region.bytes;
         let mut unmapped = twice(|| self.host.forget(id, shown.clone())).is_ok();
         for (link, window) in self.links.iter().zip(&region.windows) {
-            let _current = link.outward.lane.context.enter();
+            let _current = link.outward.context.enter();
             let addresses = window.base..window.base + region.bytes;
             if link.windows.lock_beside().lazy == addresses {
                 link.windows.stop();
@@ -358,7 +338,7 @@ impl Drop for CudaBackend {
             let _ = twice(|| lane.synchronize());
         }
         for link in &self.links {
-            for lane in link.inward.iter().chain([&link.outward.lane, &link.outward.second]) {
+            for lane in link.inward.iter().chain([&link.outward]) {
                 let _ = twice(|| lane.synchronize());
             }
         }

@@ -14,8 +14,8 @@ use um_core::{Device, Error, ErrorKind, Location, Result};
 use um_pack::kernels::{Batch, Job, Kernel, MAX_JOBS};
 
 use super::CudaBackend;
-use super::outward::Stretch;
 use crate::context::Gpu;
+use crate::driver::cu;
 use crate::kernels::{Function, Ptx};
 use crate::profile::Profiled;
 use crate::ring::Pinned;
@@ -129,22 +129,22 @@ impl CudaBackend {
 
     fn move_pieces(&self, pairs: &[(Piece, Piece)], after: &[Fence]) -> Result<Option<Fence>> {
         let (link, _range) = (&self.links[DEVICE.0], Profiled::new(format_args!("um copy packed")));
-        let copies = pairs.iter().map(|&(from, to)| {
-            let bytes = from.span.len();
-            Ok(Stretch { to: self.address_of(to)?, from: self.address_of(from)?, bytes })
-        });
-        let copies: SmallVec<[Stretch; 4]> = copies.collect::<Result<_>>()?;
-        // SAFETY: both ends are pieces of shelves, and `after` has their earlier users.
-        unsafe {
-            if pairs.iter().any(|(_, to)| to.at == Location::Host) {
-                link.copy_out(&copies, after)
-            } else if pairs.iter().any(|(from, _)| from.at == Location::Host) {
-                link.copy_in(&copies, after).inspect(|_| _ = link.copies_in.fetch_add(1, Relaxed))
-            } else {
-                let queue = |stream| copies.iter().try_for_each(|copy| copy.queue(stream));
-                self.codec()?.packing.run(after, queue)
-            }
-        }
+        let inward = pairs.iter().any(|(from, _)| from.at == Location::Host);
+        let lane = match pairs.iter().any(|(_, to)| to.at == Location::Host) {
+            true => &link.outward,
+            false if inward => link.next_inward(),
+            false => &self.codec()?.packing,
+        };
+        let fence = lane.run(after, |stream| {
+            pairs.iter().try_for_each(|&(from, to)| {
+                let (bytes, from, to) =
+                    (from.span.len(), self.address_of(from)?, self.address_of(to)?);
+                // SAFETY: both are pieces of shelves, and `after` has their earlier users.
+                unsafe { cu!(cuMemcpyAsync(to, from, bytes as usize, stream)) }
+            })
+        })?;
+        link.copies_in.fetch_add(inward.into(), Relaxed);
+        Ok(fence)
     }
 }
 

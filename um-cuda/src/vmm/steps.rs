@@ -4,11 +4,10 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 use um_core::backend::{Backing, Fence, Frame, Span, Step};
 use um_core::{Device, Error, ErrorKind, Location, Result};
 
-use super::outward::Stretch;
 use super::window::Windows;
 use super::{CudaBackend, HostSide, Region};
 use crate::driver::cu;
@@ -111,7 +110,7 @@ impl CudaBackend {
     fn map(&self, device: Device, span: Span, backing: &[Backing], after: &[Fence]) -> Result<()> {
         let (region, link) = (self.region(span)?, &self.links[device.0]);
         let memories = self.memories(&region, span, backing)?;
-        let _current = link.outward.lane.context.enter()?;
+        let _current = link.outward.context.enter()?;
         let (addresses, windows) = (region.addresses(device, span), &link.windows);
         if is_lazy(&windows.lock_beside(), addresses.start, backing) {
             windows.lock_beside().defer(addresses.start, &memories);
@@ -131,20 +130,19 @@ impl CudaBackend {
     ) -> Result<Option<Fence>> {
         let region = self.region(span)?;
         let (offset, bytes) = (span.offset(), span.len());
-        let (link, inward) = match (from, to) {
-            (_, Location::Device(to)) => (&self.links[to.0], true),
-            (Location::Device(from), _) => (&self.links[from.0], false),
+        let lane = match (from, to) {
+            (_, Location::Device(to)) => self.links[to.0].next_inward(),
+            (Location::Device(from), _) => &self.links[from.0].outward,
             _ => return Err(Error::invalid("a copy has a device at one end")),
         };
         let parts = match (&region.host, from, to) {
             (HostSide::Outer(home), Location::Host, Location::Device(to)) => {
                 // SAFETY: the engine has mapped the device's side, and `after` has every earlier user.
                 return unsafe {
-                    home.copy_in(offset, region.window(to, span), bytes, link.next_inward(), after)
+                    home.copy_in(offset, region.window(to, span), bytes, lane, after)
                 };
             }
             (HostSide::Outer(home), Location::Device(from), Location::Host) => {
-                let lane = &link.outward.lane;
                 // SAFETY: as above.
                 return unsafe {
                     home.copy_out(region.window(from, span), offset, bytes, lane, after)
@@ -153,24 +151,25 @@ impl CudaBackend {
             (_, Location::Device(_), Location::Device(_)) => smallvec![(span, 0)],
             _ => self.host.parts(span)?,
         };
-        let _current = link.outward.lane.context.enter()?;
-        let longest =
-            self.links[0].windows.lock_beside().longest_copy(region.window(Device(0), span));
-        let pieces = parts.into_iter().flat_map(|(part, on_host)| {
-            part.split(longest).map(move |piece| (piece, on_host + (piece.start - part.start)))
-        });
-        let copies = pieces.map(|(part, on_host)| {
-            let [to, from] = [to, from].map(|at| match at {
-                Location::Host => Ok(on_host),
-                Location::Device(device) => {
-                    self.links[device.0].windows.lock_beside().reach(region.window(device, part))
-                }
+        lane.run(after, |stream| {
+            let first = region.window(Device(0), span);
+            let longest = self.links[0].windows.lock_beside().longest_copy(first);
+            let mut pieces = parts.into_iter().flat_map(|(part, on_host)| {
+                part.split(longest).map(move |piece| (piece, on_host + (piece.start - part.start)))
             });
-            Ok(Stretch { to: to?, from: from?, bytes: part.len() })
-        });
-        let copies: SmallVec<[Stretch; 4]> = copies.collect::<Result<_>>()?;
-        // SAFETY: as above, and the host's side is the slot that the page has.
-        unsafe { if inward { link.copy_in(&copies, after) } else { link.copy_out(&copies, after) } }
+            pieces.try_for_each(|(part, on_host)| {
+                let [to, from] = [to, from].map(|at| match at {
+                    Location::Host => Ok(on_host),
+                    Location::Device(device) => self.links[device.0]
+                        .windows
+                        .lock_beside()
+                        .reach(region.window(device, part)),
+                });
+                let (to, from) = (to?, from?);
+                // SAFETY: as above, and the host's side is the slot that the page has.
+                unsafe { cu!(cuMemcpyAsync(to, from, part.len() as usize, stream)) }
+            })
+        })
     }
 
     fn zero(&self, span: Span, at: Location, after: &[Fence]) -> Result<Option<Fence>> {
@@ -203,7 +202,7 @@ impl CudaBackend {
             return Ok(());
         };
         let link = &self.links[frame.device.0];
-        let _current = link.outward.lane.context.enter()?;
+        let _current = link.outward.context.enter()?;
         after.iter().try_for_each(|fence| fence.wait())?;
         link.windows.lock().unmap_memory(handle)?;
         let mut frames = self.frames.lock();

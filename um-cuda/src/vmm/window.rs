@@ -21,9 +21,6 @@ use um_core::backend::Fence;
 use super::memory::{Reservation, Rights};
 use crate::driver::cu;
 
-/// A remap in a heap is expected to be followed by others, for up to this many write-backs.
-const MOST_REMAPPING: u32 = 256;
-
 struct Mapping {
     /// The handle of its memory.
     memory: u64,
@@ -85,13 +82,11 @@ pub(super) struct Windows {
     being_mapped: Option<u64>,
     /// An address of its own, for each frame that has needed one.
     aliases: FxHashMap<u64, Reservation>,
-    /// How many more write-backs are expected to meet a remap.
-    remapping: u32,
 }
 
 impl Windows {
     pub fn new(page_bytes: u64, rights: Rights) -> Self {
-        let (mappings, by_memory, lazy, deferred, aliases, remapping) = Default::default();
+        let (mappings, by_memory, lazy, deferred, aliases) = Default::default();
         let (maps_ahead, order, being_mapped) = Default::default();
         Self {
             page_bytes,
@@ -104,7 +99,6 @@ impl Windows {
             order,
             being_mapped,
             aliases,
-            remapping,
         }
     }
 
@@ -144,7 +138,7 @@ impl Windows {
         self.being_mapped = None;
         let Some(mapping) = mapping else { return };
         if self.deferred.get(&address) == Some(&mapping.memory) {
-            self.undefer(address);
+            self.deferred.remove(&address);
         }
         self.insert(address, mapping);
     }
@@ -158,21 +152,9 @@ impl Windows {
         self.order.clear();
     }
 
-    fn undefer(&mut self, address: u64) {
-        self.deferred.remove(&address);
-        self.remapping = MOST_REMAPPING.min(self.remapping + 2);
-    }
-
     /// The longest piece of a copy at `address`. Lazy pages may each have an alias.
     pub fn longest_copy(&self, address: u64) -> u64 {
         if self.lazy.contains(&address) { self.page_bytes } else { 1 << 62 }
-    }
-
-    /// Counts a write-back, and says whether it is likely to meet a remap.
-    pub fn expects_remap(&mut self) -> bool {
-        let expected = self.remapping > 0;
-        self.remapping -= u32::from(expected);
-        expected
     }
 
     /// Where a copy can reach the byte at `address`, and the rest of its page.
@@ -239,7 +221,7 @@ impl Windows {
         let first = addresses.start - addresses.start % self.page_bytes;
         while let Some((&address, &frame)) = self.deferred.range(first..addresses.end).next() {
             self.map_page(address, frame)?;
-            self.undefer(address);
+            self.deferred.remove(&address);
         }
         let pages = self.mappings.range_mut(first..addresses.end);
         let mut pages: Vec<_> = pages.filter(|(_, mapping)| !mapping.granted).collect();
