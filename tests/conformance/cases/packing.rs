@@ -18,6 +18,7 @@ cases! {
     a_file_is_read_only_until_its_pages_are_packed: PACKS,
     a_file_takes_no_host_memory_unless_packing_is_asked_for: PACKS | STAND_IN,
     views_and_discards_give_packed_pages_back: PACKS,
+    pages_used_twice_a_cycle_are_packed_once_despite_rare_misses: PACKS,
     pages_are_unpacked_when_the_budget_has_room_again: PACKS,
     a_tight_host_limit_accepts_as_much_as_with_packing_off: PACKS,
     a_steady_packed_pass_maps_nothing_and_never_waits: PACKS | STAND_IN,
@@ -256,6 +257,32 @@ fn a_file_takes_no_host_memory_unless_packing_is_asked_for(rig: &Rig) -> Outcome
         assert_eq!(after.host_bytes > 16 * page_bytes(rig), pack == Pack::On, "{after:?}");
         rig.assert_kernels_see(&buffer, &expected, 4, &stream);
     }
+    Ok(())
+}
+
+fn pages_used_twice_a_cycle_are_packed_once_despite_rare_misses(rig: &Rig) -> Outcome {
+    let data = Swept::new(rig, builder(rig, Pack::On), Kind::Bf16, 72)?;
+    let cold = data.manager.alloc_from_slice(&items(rig, Kind::Bf16, 4))?;
+    let page = data.expected.len() / 72;
+    let touch = |buffer: &ManagedBuffer<u64>, index: usize| {
+        buffer.lease(index * page..(index + 1) * page, &data.stream)?.release()
+    };
+    let mut packs = Vec::new();
+    for cycle in 0..48 {
+        for index in 0..72 {
+            touch(&data.buffer, index)?;
+            if index % 4 == 0 && index >= 12 {
+                touch(&data.buffer, index - 12)?;
+            }
+        }
+        if cycle % 8 == 0 {
+            cold.evict(..)?;
+            (0..4).try_for_each(|index| touch(&cold, index))?;
+        }
+        packs.push(data.manager.stats().packs);
+    }
+    assert_eq!(packs[47], packs[44], "{packs:?}");
+    data.check();
     Ok(())
 }
 

@@ -34,8 +34,9 @@ type Order = LruCache<Page, (), FxBuildHasher>;
 
 #[derive(Clone, Copy, Default)]
 struct Usage {
-    /// The clock at its last request, and the time before its last use; or 0.
+    /// The clock at its last request, or 0.
     used_at: u32,
+    /// Its longest time between uses, fading. Two uses close together in each cycle do not make it hot.
     gap: u32,
     /// How often it has crossed the link since the host used it.
     loads: u8,
@@ -98,8 +99,9 @@ impl Tier {
         if self.usage(page).gap == 0 { u32::MAX } else { self.usage(page).gap.max(self.age(page)) }
     }
 
-    fn is_hot(&self, page: Page) -> bool {
-        self.gap(page) < self.link_gap / HOT
+    /// All that is used as often must fit the frames too, or such pages would take turns to be plain.
+    fn is_hot(&self, page: Page, frames: usize) -> bool {
+        self.gap(page) < (self.link_gap / HOT).min(frames as u32 / 2)
     }
 }
 
@@ -118,7 +120,7 @@ impl Engine {
         let usage = grown(&mut tier.usage, page);
         let gap = tier.clock.wrapping_sub(usage.used_at);
         if usage.used_at != 0 && gap >= BURST {
-            usage.gap = gap;
+            usage.gap = gap.max(usage.gap - usage.gap / 8);
             if slot.prefetched || slot.state == State::Absent && !slot.parked {
                 tier.link_gap = tier.link_gap - tier.link_gap / 16 + gap / 16;
             }
@@ -281,9 +283,11 @@ impl Engine {
         let tier = &self.packing.tier;
         let coldest = tier.plain.peek_lru().map(|(coldest, ())| *coldest);
         let outranks = coldest.is_some_and(|coldest| {
-            tier.gap(page) < tier.age(coldest) / 2 && self.head_to_pack(coldest).is_some()
+            tier.gap(page) < tier.age(coldest) / 2
+                && self.is_idle_plain(coldest)
+                && self.head_to_pack(coldest).is_some()
         });
-        if tier.is_hot(page) || outranks {
+        if tier.is_hot(page, self.pools[DEVICE.0].capacity) || outranks {
             return self.keep_plain(page);
         }
         if let Some(head) = self.head_to_pack(page).filter(|_| !self.has_good_head(page)) {
@@ -304,6 +308,15 @@ impl Engine {
             && pool.is_recent(page)
     }
 
+    /// Whether a plain page is out of the pipeline, and will stay on the device.
+    fn is_idle_plain(&self, page: Page) -> bool {
+        let (pool, slot) = (&self.pools[DEVICE.0], self.slot(page, DEVICE));
+        self.can_park(page)
+            && pool.idleness()(&slot)
+            && !slot.prefetched
+            && !self.passes_through(page)
+    }
+
     /// Parks one of the plain pages that have been idle longest.
     fn park_plain(&mut self, supply: &mut dyn Supply) -> bool {
         if !self.packing.sizes.has_seen_packing || self.all_would_fit() {
@@ -312,11 +325,12 @@ impl Engine {
         for _ in 0..SEARCH.min(self.packing.tier.plain.len()) {
             let (pool, tier) = (&self.pools[DEVICE.0], &self.packing.tier);
             let Some((&page, ())) = tier.plain.peek_lru() else { break };
-            let idle = self.can_park(page)
-                && pool.idleness()(&pool.slot(page))
-                && !pool.slot(page).prefetched
-                && !self.passes_through(page);
-            if idle && tier.age(page) >= BURST && !tier.is_hot(page) && self.park(page, supply) {
+            let idle = self.is_idle_plain(page);
+            if idle
+                && tier.age(page) >= BURST
+                && !tier.is_hot(page, pool.capacity)
+                && self.park(page, supply)
+            {
                 // The next page must find a cell with no spare frame at hand.
                 let head = self.copy_mut(page).head;
                 if !self.has_cells(head, 1) {
