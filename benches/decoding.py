@@ -97,6 +97,8 @@ class Decoder:
                 max_new_tokens=tokens,
                 min_new_tokens=tokens,
                 do_sample=False,
+                # A model with random weights would repeat a few tokens, and so choose few experts.
+                no_repeat_ngram_size=int(hasattr(model.config, "num_experts")),
                 pad_token_id=0,
                 output_logits=True,
                 return_dict_in_generate=True,
@@ -228,8 +230,6 @@ def experts(options: argparse.Namespace) -> bool:
     decoder = Decoder(config, options)
     stacks = [each for name, each in decoder.model.named_parameters() if ".experts." in name]
     chosen = sum(each.nbytes for each in stacks) * config.num_experts_per_tok / config.num_experts
-    tokens = decoder.expected.argmax(-1)
-    say(f"{len(tokens.unique())} different tokens among {len(tokens)}")
 
     def timed() -> bool:
         run, plain_ms, right = decoder.compare(decoder.from_memory, 50, "off")

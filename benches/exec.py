@@ -220,8 +220,8 @@ def show_times(label: str, done: Run, plain: Run | None = None) -> bool:
     line = f"{label}: {report['steady_ms']:.1f} ms a step, peak {report['peak_bytes'] / 1e9:.1f} GB"
     right = True
     for base in plain.reports() if plain else []:
-        steps = min(len(base["results"]), len(report["results"]))
-        ours, theirs = report["results"][steps - 1], base["results"][steps - 1]
+        # Training amplifies the differences between any two runs, so only `exact` judges later steps.
+        ours, theirs = report["results"][1], base["results"][1]
         right = abs(ours - theirs) <= 2e-2 * abs(theirs)
         line += f", {report['steady_ms'] / base['steady_ms']:.3f} x plain"
         line += f", result {ours:.6g} against {theirs:.6g}"
@@ -275,8 +275,8 @@ def exact(um: str, names: list[str]) -> bool:
             right &= say(agreed, f"{name} {way}: {how}{paged.notes()}")
         return right
 
-    with ThreadPoolExecutor(2) as pool:
-        return all(list(pool.map(check, names or ["llama", "llama_7b"])))
+    with ThreadPoolExecutor(3) as pool:
+        return all(list(pool.map(check, names or ["llama", "llama_7b", "mixtral"])))
 
 
 def main() -> None:
