@@ -82,7 +82,7 @@ def test_a_model_that_fits_takes_no_lease():
 def test_a_cycle_moves_little_more_than_the_excess_and_moves_it_early():
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(64)))
     excess = sum(weight.nbytes for weight in model.parameters()) - 100 * PAGE
-    manager, x = manager_of(100), torch.ones(WIDTH, device=DEVICE)
+    manager, x = manager_of(100, pack="off"), torch.ones(WIDTH, device=DEVICE)
     um.torch.offload(model, manager=manager)
     with torch.no_grad():
         for _ in range(8):

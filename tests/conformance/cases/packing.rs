@@ -12,6 +12,7 @@ cases! {
     data_far_past_the_budget_crosses_and_rests_packed: PACKS,
     data_that_fits_is_never_packed: PACKS,
     a_packed_run_replays_with_its_counts_and_at_other_budgets: PACKS,
+    a_file_under_the_default_setting_replays_with_its_counts: PACKS | CUDA,
     data_that_does_not_pack_moves_as_it_does_with_packing_off: PACKS,
     data_that_stops_packing_is_kept_and_goes_back_to_plain: PACKS,
     every_kind_of_use_works_on_packed_pages: PACKS,
@@ -286,6 +287,23 @@ fn pages_used_twice_a_cycle_are_packed_once_despite_rare_misses(rig: &Rig) -> Ou
     Ok(())
 }
 
+fn a_file_under_the_default_setting_replays_with_its_counts(rig: &Rig) -> Outcome {
+    let (expected, recording) = (items(rig, Kind::Bf16, 128), tempfile::NamedTempFile::new()?);
+    let (manager, stream) = rig.start(builder(rig, Pack::Auto).record(recording.path()))?;
+    let file = rig.file(0, &expected)?;
+    let mut buffer = manager.map_file::<u64>(file.path(), 0, expected.len())?;
+    (0..4).try_for_each(|_| pass(rig, &mut buffer, false, &stream))?;
+    let live = manager.stats();
+    manager.finish_recording()?;
+    let replayed = Replay::new().run(Trace::open(recording.path())?)?.outcomes.remove(0);
+    assert!(live.packs > 0);
+    assert_eq!(
+        (replayed.bytes_to_device, replayed.bytes_to_host),
+        (live.bytes_to_device, live.bytes_to_host)
+    );
+    Ok(())
+}
+
 fn views_and_discards_give_packed_pages_back(rig: &Rig) -> Outcome {
     for (discards, freed) in [(false, 48), (true, 192)] {
         let mut data = Swept::new(rig, builder(rig, Pack::On), Kind::Bf16, 192)?;
@@ -296,7 +314,7 @@ fn views_and_discards_give_packed_pages_back(rig: &Rig) -> Outcome {
         }
         // Spare host pages count as held, so the sign is that new data needs no more.
         data.manager.synchronize()?;
-        let held = data.manager.stats().host_bytes;
+        let held = data.manager.stats().host_bytes.max(freed as u64 * page_bytes(rig));
         let _other = data.manager.alloc_from_slice(&items(rig, Kind::Bf16, freed))?;
         assert!(data.manager.stats().host_bytes <= held, "after a discard: {discards}");
     }

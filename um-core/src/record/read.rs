@@ -94,7 +94,7 @@ impl<R: BufRead> Decoder<R> {
             ))));
         }
         let (page_bytes, depth, seed) = (self.number()?, self.number()? as usize, self.number()?);
-        let abilities = self.below(if version == 1 { 8 } else { 16 }, "set of capabilities")?;
+        let abilities = self.below(if version == 1 { 8 } else { 32 }, "set of capabilities")?;
         let devices = self.below(MAX_DEVICES as u64 + 1, "number of devices")?;
         let settings = Settings {
             page_bytes,
