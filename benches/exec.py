@@ -220,7 +220,7 @@ def show_times(label: str, done: Run, plain: Run | None = None) -> bool:
     line = f"{label}: {report['steady_ms']:.1f} ms a step, peak {report['peak_bytes'] / 1e9:.1f} GB"
     right = True
     for base in plain.reports() if plain else []:
-        # Training amplifies the differences between any two runs, so only `exact` judges later steps.
+        # Training amplifies any difference between runs, so only `exact` judges later steps.
         ours, theirs = report["results"][1], base["results"][1]
         right = abs(ours - theirs) <= 2e-2 * abs(theirs)
         line += f", {report['steady_ms'] / base['steady_ms']:.3f} x plain"

@@ -223,8 +223,8 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(())
     }
 
-    /// From now on such frames are mapped only by that call, and by no thread of the back end's.
-    fn stop_mapping_ahead(&self) {}
+    /// Starts or ends the mapping of such frames before that call, by a thread of the back end's.
+    fn map_ahead(&self, _on: bool) {}
 
     /// Takes away the first device's access to the pages of `span` that no span of `kept` touches,
     /// stale mappings included. The device is idle. Steps do not need that access.

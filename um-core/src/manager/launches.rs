@@ -180,7 +180,7 @@ impl Shared {
     }
 
     pub fn stop_working_ahead(&self) {
-        self.backend.stop_mapping_ahead();
+        self.backend.map_ahead(false);
         self.memory.stock.close();
     }
 

@@ -145,6 +145,7 @@ impl Heap {
                 wait_for_program().inspect_err(|_| drop(shared.free_block(span)))?;
                 books.unfenced = false;
                 self.paging.store(true, Ordering::Release);
+                shared.backend.map_ahead(true);
             }
             Ok(())
         });

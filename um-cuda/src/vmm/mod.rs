@@ -289,14 +289,13 @@ unsafe impl Backend for CudaBackend {
     }
 
     fn map_lazily(&self, span: Span) -> Result<()> {
-        let windows = &self.links[0].windows;
-        windows.lock().lazy = self.region(span)?.addresses(Device(0), span);
-        windows.start(&self.gpus.get(Device(0)).context);
+        self.links[0].windows.lock().lazy = self.region(span)?.addresses(Device(0), span);
         Ok(())
     }
 
-    fn stop_mapping_ahead(&self) {
-        self.links[0].windows.stop();
+    fn map_ahead(&self, on: bool) {
+        let windows = &self.links[0].windows;
+        if on { windows.start(&self.gpus.get(Device(0)).context) } else { windows.stop() }
     }
 
     fn revoke_access(&self, span: Span, kept: &[Span]) -> Result<()> {
