@@ -11,6 +11,8 @@ cases! {
     an_update_changes_only_its_range: EXACT,
     erased_and_untouched_items_are_zero_in_the_file: EXACT,
     a_full_disk_fails_a_flush_and_stalls_no_other_buffer: EXACT,
+    a_buffer_dropped_with_the_host_full_is_flushed_once_there_is_room: EXACT,
+    dropping_a_buffer_that_cannot_be_written_frees_its_memory_and_its_file: EXACT,
     a_change_by_others_is_reported: EXACT,
     misuse_is_refused_and_changes_no_file: ANY,
 }
@@ -99,6 +101,40 @@ fn a_full_disk_fails_a_flush_and_stalls_no_other_buffer(rig: &Rig) -> Outcome {
     full.behaviour().full = false;
     buffer.flush()?;
     assert_file(&path, b"", &vec![1; 6 * rig.page], b"");
+    Ok(())
+}
+
+fn a_buffer_dropped_with_the_host_full_is_flushed_once_there_is_room(rig: &Rig) -> Outcome {
+    let (manager, stream) = rig.start(rig.builder(FRAMES).host_limit(rig.bytes(2)))?;
+    let (disk, items) = (Disk::new(), pattern(2 * rig.page, 0));
+    let (path, file) = (disk.path().join("result"), rig.file(0, &items)?);
+    let mut other = manager.alloc::<u64>(items.len())?;
+    rig.sweep(&mut other, 1, &stream)?;
+    // A view of a file is a copy. On `cuda` the file's pinned memory would leave no room for it.
+    let copied = (!rig.has(needs::CUDA)).then(|| manager.map_file(file.path(), 0, items.len()));
+    for full in [Some(other), copied.transpose()?].into_iter().flatten() {
+        let mut buffer = manager.create_file::<u64>(&path, b"header", rig.page)?;
+        rig.sweep(&mut buffer, 5, &stream)?;
+        let view = full.read(..)?;
+        drop(buffer);
+        assert_file(&path, b"header", &vec![0; rig.page], b"");
+        assert_fails(manager.create_file::<u64>(&path, &[], 1), ErrorKind::Conflict, "in use");
+        drop(view);
+        assert_file(&path, b"header", &vec![5; rig.page], b"");
+    }
+    assert_eq!(manager.stats().resident_bytes, 0);
+    Ok(())
+}
+
+fn dropping_a_buffer_that_cannot_be_written_frees_its_memory_and_its_file(rig: &Rig) -> Outcome {
+    let ((manager, stream), disk) = (rig.usual()?, Disk::new());
+    let path = disk.path().join("result");
+    let mut buffer = manager.create_file::<u64>(&path, &[], 2 * rig.page)?;
+    rig.sweep(&mut buffer, 1, &stream)?;
+    disk.behaviour().full = true;
+    drop(buffer);
+    assert_eq!(manager.stats().resident_bytes, 0);
+    assert_eq!(manager.map_file_mut::<u64>(&path, 0, 1)?.to_vec()?, [0]);
     Ok(())
 }
 

@@ -14,13 +14,15 @@ use crate::harness::{Random, assert_same};
 /// The bytes before the items of a writable file.
 pub const HEADER: usize = 13;
 
+type Items = Arc<Mutex<Vec<u64>>>;
+
 pub struct Shadowed {
     pub buffer: SharedBuffer<u64>,
     /// The device, if it is always mapped.
     pub only_on: Option<Device>,
     /// Its file, if it has a writable one.
-    pub file: Option<File>,
-    items: Mutex<Vec<u64>>,
+    pub file: Option<Arc<File>>,
+    items: Items,
     /// Each range, and whether it is written.
     claims: Mutex<Vec<(Range<usize>, bool)>>,
 }
@@ -38,7 +40,8 @@ impl Shadowed {
         only_on: Option<Device>,
         file: Option<File>,
     ) -> Arc<Self> {
-        Arc::new(Self { buffer, only_on, file, items: Mutex::new(items), claims: Mutex::default() })
+        let (file, items) = (file.map(Arc::new), Arc::new(Mutex::new(items)));
+        Arc::new(Self { buffer, only_on, file, items, claims: Mutex::default() })
     }
 
     pub fn claim(self: Arc<Self>, range: Range<usize>, write: bool) -> Option<Claim> {
@@ -87,25 +90,38 @@ impl Drop for Claim {
 }
 
 /// The buffers of a round. One that is replaced is freed by its last user.
-pub struct Pool(Vec<Mutex<Option<Arc<Shadowed>>>>);
+pub struct Pool {
+    slots: Vec<Mutex<Option<Arc<Shadowed>>>>,
+    /// The writable files of those that have been replaced.
+    replaced: Mutex<Vec<(Arc<File>, Items)>>,
+}
 
 impl Pool {
     pub fn new(slots: usize) -> Self {
-        Self((0..slots).map(|_| Mutex::default()).collect())
+        Self { slots: (0..slots).map(|_| Mutex::default()).collect(), replaced: Mutex::default() }
     }
 
     pub fn pick(&self, random: &mut Random) -> Option<Arc<Shadowed>> {
-        random.pick(&self.0).lock().clone()
+        random.pick(&self.slots).lock().clone()
     }
 
     pub fn put(&self, new: Arc<Shadowed>, random: &mut Random) {
-        let empty = self.0.iter().find(|slot| slot.lock().is_none());
-        let old = empty.unwrap_or_else(|| random.pick(&self.0)).lock().replace(new);
-        drop(old);
+        let empty = self.slots.iter().find(|slot| slot.lock().is_none());
+        let old = empty.unwrap_or_else(|| random.pick(&self.slots)).lock().replace(new);
+        if let Some(Shadowed { file: Some(file), items, .. }) = old.as_deref() {
+            self.replaced.lock().push((file.clone(), items.clone()));
+        }
+    }
+
+    /// Their buffers were dropped with no flush, whatever else held the host at the time.
+    pub fn check_replaced_files(&self) {
+        for (file, items) in self.replaced.lock().iter() {
+            assert_file_holds(file, 0, &items.lock());
+        }
     }
 
     pub fn check_and_free(&self) {
-        for held in self.0.iter().filter_map(|slot| slot.lock().take()) {
+        for held in self.slots.iter().filter_map(|slot| slot.lock().take()) {
             let Shadowed { buffer, file, items, .. } = Arc::into_inner(held).unwrap();
             assert_same(&buffer.slice(..).unwrap().to_vec().unwrap(), &items.lock());
             drop(buffer);

@@ -4,7 +4,6 @@
 //! guard leaks its buffer and keeps its range in conflict for good.
 
 use std::any::Any;
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -61,19 +60,14 @@ impl Drop for Allocation {
             same.adopted = self.adopted.take();
             return hand_off(move || drop(same));
         }
-        if matches!(self.region.kind, RegionKind::WritableFile { .. })
-            && self.manager.shared().backend.check_process().is_ok()
-            && let Err(error) = self.manager.shared().flush(&self.region, self.span)
-        {
-            // Nobody else can be told, and the file is now not what the program wrote.
-            let _ =
-                writeln!(std::io::stderr(), "um: a dropped buffer's last writes are lost: {error}");
-        }
-        if let Err(error) = self.manager.shared().free(&self.region, self.span) {
+        if matches!(self.region.kind, RegionKind::WritableFile { .. }) {
+            self.manager.shared().flush_and_free(&self.region);
+        } else if let Err(error) = self.manager.shared().free(&self.region, self.span) {
             tracing::warn!(%error, "a buffer could not be freed, and is kept");
             // A device may still be copying to or from it.
             std::mem::forget(self.adopted.take());
         }
+        self.manager.shared().flush_dropped();
     }
 }
 
@@ -133,6 +127,7 @@ impl OpenLease {
         let Some(ticket) = self.ticket.take() else { return Ok(()) };
         // After an error the range stays open in the engine, until a later call can end it.
         let closed = self.manager.shared().close_lease(ticket, &self.ranges, &self.stream);
+        self.manager.shared().flush_dropped();
         closed.inspect_err(|_| self.allocations.iter().for_each(Allocation::keep_if_in_policy))
     }
 }

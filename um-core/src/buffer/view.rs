@@ -97,13 +97,13 @@ impl<T: Pod> ViewMut<'_, T> {
 
 impl<T> Drop for View<'_, T> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket
-            && let Err(error) =
-                self.part.allocation.manager.shared().close_view(ticket, self.part.span)
-        {
+        let Some(ticket) = self.ticket else { return };
+        let shared = self.part.allocation.manager.shared();
+        if let Err(error) = shared.close_view(ticket, self.part.span) {
             self.part.allocation.keep_if_in_policy();
             tracing::warn!(%error, "a view's bytes have not reached the device yet");
         }
+        shared.flush_dropped();
     }
 }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -20,6 +21,8 @@ pub(crate) struct WritableFile {
     offset: u64,
     size: u64,
     stamp: Mutex<Stamp>,
+    /// Whether its last write, or the last try to make it durable, failed.
+    failing: AtomicBool,
 }
 
 /// Tells another program's change from our own.
@@ -84,7 +87,20 @@ impl WritableFile {
         let (size, modified) = found.map_err(|cause| refused("open", path, cause))?;
         uncached::read_no_further(&file);
         let stamp = Mutex::new(Stamp { writers: 0, modified });
-        Ok(Self { file, path: path.to_owned(), offset, size, stamp })
+        Ok(Self { file, path: path.to_owned(), offset, size, stamp, failing: false.into() })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failing.load(Relaxed)
+    }
+
+    fn watch(&self, outcome: Result<()>) -> Result<()> {
+        self.failing.store(outcome.is_err(), Relaxed);
+        outcome
     }
 
     fn failed(&self, verb: &str, cause: io::Error) -> Error {
@@ -127,7 +143,7 @@ impl WritableFile {
     /// `parts` must lie in the host page, in order, and nothing may write them meanwhile.
     pub(super) unsafe fn write(&self, memory: HostPage, parts: &[Span]) -> Result<()> {
         let mut stamp = self.stamp.lock();
-        self.check(&stamp)?;
+        self.check(&stamp).or_else(|error| self.watch(Err(error)))?;
         stamp.writers += 1;
         drop(stamp);
         let written = uncached::write_out(&self.file, self.in_file(parts), || {
@@ -140,12 +156,12 @@ impl WritableFile {
         stamp.writers -= 1;
         let modified = self.file.metadata().and_then(|found| found.modified());
         let stamped = modified.map(|modified| stamp.modified = modified);
-        written.and(stamped).map_err(|cause| self.failed("write", cause))
+        self.watch(written.and(stamped).map_err(|cause| self.failed("write", cause)))
     }
 
     /// Makes what has been written durable, and the file's name too.
     pub fn sync(&self) -> Result<()> {
-        self.file.sync_all().map_err(|cause| self.failed("write", cause))?;
+        self.watch(self.file.sync_all().map_err(|cause| self.failed("write", cause)))?;
         let folder = self.path.parent().map(|folder| Path::new(".").join(folder));
         // Some file systems cannot do this for a folder, and one that was moved has no need.
         let _ = folder.map(|folder| File::open(folder)?.sync_all());

@@ -113,6 +113,7 @@ impl Shared {
     ) -> Result<Option<Arc<Region>>> {
         check_size(bytes)?;
         drop(self.lock()?);
+        self.flush_dropped();
         if self.abilities.coherent {
             let name = self.backend.name();
             let message = format!("the {name} back end has no writable files; choose cuda or sim");

@@ -3,6 +3,7 @@
 mod access;
 mod allocator;
 mod config;
+mod flushing;
 mod hazards;
 mod health;
 mod heap;
@@ -124,6 +125,7 @@ impl Manager {
             memory,
             health,
             stopwatch: Default::default(),
+            unflushed: Default::default(),
             _faults: relay.clone(),
         });
         shared.apply(&mut shared.state.lock(), &limit)?;
@@ -269,6 +271,7 @@ impl Manager {
 
     /// Waits for every migration, and for all work on the manager's devices.
     pub fn synchronize(&self) -> Result<()> {
+        self.shared().flush_dropped();
         self.shared().quiesce(&mut self.shared().lock()?)
     }
 
@@ -335,6 +338,7 @@ impl Drop for Owner {
                 Self { shared: shared.clone(), mover: self.mover.take(), resizing, ordinals };
             return hand_off(move || drop(owner));
         }
+        shared.end_unflushed(true);
         let mut state = shared.state.lock();
         // No buffer is left, so the steps still queued have nothing to save. Only the work already
         // started matters, and a kernel among it may yet fault and need them.

@@ -1,11 +1,9 @@
 //! Inputs that may have to wait for room on the host or for the disk, and loans of host memory.
 
-use std::sync::Arc;
-
 use super::access::Relay;
 use super::allocator::Region;
 use super::shared::{Locked, Shared};
-use crate::backend::{Lender, Span};
+use crate::backend::Lender;
 use crate::engine::{Input, Subject};
 use crate::{Error, ErrorKind, Manager, Result};
 
@@ -46,6 +44,8 @@ impl Drop for Loan {
             let mut state = shared.state.lock();
             state.copied_bytes -= self.bytes;
             shared.repay(&mut state, self.bytes);
+            drop(state);
+            shared.flush_dropped();
         }
     }
 }
@@ -175,17 +175,5 @@ impl Shared {
     /// Whether a region's pages can go to a disk.
     pub fn has_disk_for(&self, region: &Region) -> bool {
         self.memory.disk.serves(region.span.region())
-    }
-
-    /// Writes a range to its writable file, if it has one, and makes that durable.
-    pub fn flush(&self, region: &Arc<Region>, span: Span) -> Result<()> {
-        let Some(file) = self.memory.disk.file(region.span.region()) else { return Ok(()) };
-        let mut state = self.lock()?;
-        self.apply_patiently(&mut state, &Input::Flush(span), |state| {
-            // Such a back end's writes to disk wait for no kernel.
-            if self.abilities.faults { self.settle(state, span, false) } else { Ok(()) }
-        })?;
-        drop(state);
-        file.sync()
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::allocator::Allocator;
+use super::flushing::Unflushed;
 use super::hazards::{Fences, wait_for};
 use super::health::Health;
 use super::lifetimes::Leftover;
@@ -37,6 +38,7 @@ pub(crate) struct Shared {
     pub(super) memory: Arc<Memory>,
     pub(super) health: Arc<Health>,
     pub(super) stopwatch: Stopwatch,
+    pub(super) unflushed: Unflushed,
     /// The back end holds this weakly.
     pub(super) _faults: Arc<dyn FaultHandler>,
 }
