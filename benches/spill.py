@@ -3,7 +3,8 @@
     python3 benches/spill.py target/release/um FOLDER --budget 1GiB --host-limit 1GiB
 
 The plain time is that of reading all of the data in order and then writing it in place, past the
-system's cache. It is taken before and after the sweep, and the shorter one counts.
+system's cache. It is taken before and after the sweep, and the shorter one counts. Some virtual
+disks are much faster with huge pages, so it is taken with ordinary memory and with those.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 BLOCK = 16 << 20
+MEMORIES = {"ordinary memory": mmap.MADV_NOHUGEPAGE, "huge pages": mmap.MADV_HUGEPAGE}
 UNITS = {"MiB": 1 << 20, "GiB": 1 << 30}
 
 
@@ -27,9 +29,10 @@ def size(text: str) -> int:
     return int(text[:-3]) * UNITS[text[-3:]]
 
 
-def plain_seconds(folder: Path, nbytes: int) -> tuple[float, float]:
+def plain_seconds(folder: Path, nbytes: int, advice: int) -> tuple[float, float]:
     """The time to read this many bytes, and to write them."""
-    block = mmap.mmap(-1, BLOCK)
+    block = mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE)
+    block.madvise(advice)
     block.write(os.urandom(BLOCK))
     file = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT, 0o600)
 
@@ -86,19 +89,22 @@ def main() -> None:
     }
     sweep = [args.um, "run", "sweep", "--write", "--json"]
     _, idle = run([*sweep, "--backend", args.backend, "--size=4MiB", "--passes=3000"])
-    before = plain_seconds(args.folder, nbytes)
+    before = {name: plain_seconds(args.folder, nbytes, how) for name, how in MEMORIES.items()}
     report, peak = run(sweep + [f"--{name}={value}" for name, value in flags.items()])
-    read, write = min(before, plain_seconds(args.folder, nbytes), key=sum)
 
     steady = statistics.median(report["pass_seconds"][1:])
     share = report["stats"]["bytes_from_disk"] / args.passes / nbytes
     allowed = args.host_limit + (args.budget if report["backend"] == "sim" else 0)
-    plain, passes = read + write, ", ".join(f"{each:.2f}" for each in report["pass_seconds"])
+    passes = ", ".join(f"{each:.2f}" for each in report["pass_seconds"])
     print(f"{nbytes >> 20} MiB on {report['backend']}, in pages of {report['page_bytes']} bytes")
-    print(f"plain: read {nbytes / read / 1e6:.0f} MB/s, write {nbytes / write / 1e6:.0f} MB/s")
-    print(f"passes: {passes} s, with the right checksum; plain: {plain:.2f} s")
-    print(f"a steady pass takes {steady / plain:.2f} of the plain time for all the data")
-    print(f"it moves {share:.2f} of that, in {steady / (share * plain):.2f} of its plain time")
+    print(f"passes: {passes} s, with the right checksum; each moves {share:.2f} of the data")
+    for name, how in MEMORIES.items():
+        read, write = min(before[name], plain_seconds(args.folder, nbytes, how), key=sum)
+        print(
+            f"plain, with {name}: read {nbytes / read / 1e6:.0f} MB/s, "
+            f"write {nbytes / write / 1e6:.0f} MB/s; a steady pass takes "
+            f"{steady / (share * (read + write)):.2f} of that time for its bytes"
+        )
     print(f"memory: {peak >> 20} MiB of {allowed >> 20}; a run with no data holds {idle >> 20}")
 
 

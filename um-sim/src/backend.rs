@@ -266,6 +266,16 @@ unsafe impl Backend for SimBackend {
         self.machine()?.frames(frame).create(frame)
     }
 
+    fn commit(&self, page: Span) {
+        let region = self.machine().and_then(|machine| machine.region(page));
+        // Smaller pages are better left to fault in, on the thread that fills them.
+        if let Ok(memory) = region.and_then(|region| region.host_memory(page))
+            && page.len() as usize >= sys::HUGE_PAGE
+        {
+            sys::prepare(memory.alias, page.len() as usize);
+        }
+    }
+
     fn decommit(&self, page: Span) -> Result<()> {
         self.machine()?.decommit(page)
     }

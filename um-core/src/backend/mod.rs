@@ -195,6 +195,9 @@ pub unsafe trait Backend: Any + Send + Sync {
         None
     }
 
+    /// Says that the disk is about to fill a host page, which may be the time to give it its memory.
+    fn commit(&self, _page: Span) {}
+
     /// Takes its host memory from a page of a [`Home::Pages`] region. No later step uses that memory
     /// for the page, though with [`host_slots`](Self::host_slots) earlier ones may be under way.
     fn decommit(&self, page: Span) -> Result<()>;

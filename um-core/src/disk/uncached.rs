@@ -4,6 +4,10 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+
+/// Pages start at multiples of this, in memory and in the spill file.
+const ALIGNMENT: u64 = 4096;
 
 /// Writes these bytes by `write`, and waits until the disk has them, so that a failure shows while
 /// their source still exists.
@@ -25,6 +29,19 @@ pub(super) fn write_out(
     }
     evict(file, bytes);
     Ok(())
+}
+
+/// Lets the disk reach memory itself, if the file system can. Every transfer must then be aligned.
+pub(super) fn bypass(file: &File) {
+    if file.metadata().is_ok_and(|found| found.blksize() <= ALIGNMENT) {
+        // SAFETY: the call takes no pointer. Where it fails, the cache is used and emptied.
+        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_DIRECT) };
+    }
+}
+
+/// Whether such a transfer was refused for its memory, as it is for a GPU driver's own.
+pub(super) fn is_out_of_reach(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EINVAL))
 }
 
 pub(super) fn evict(file: &File, bytes: Range<u64>) {

@@ -15,6 +15,10 @@ use crate::{Device, Error, Pack, Result, SpillFile, format_size};
 const AMPLE_FRAMES: u64 = 256;
 /// Host pages for a read and a write, and for the pages that each passes on.
 const LEAST_SPILLING_PAGES: u64 = 4;
+/// A spilling manager keeps up with a disk only with pages this large, which the system can give it
+/// in one piece. It takes them if its budget and its host limit each hold this many.
+const DISK_PAGE_BYTES: u64 = 2 << 20;
+const ENOUGH_DISK_PAGES: u64 = 16;
 
 /// A policy or a prefetcher: a built-in name, or the user's name and maker.
 pub struct Choice<T: ?Sized> {
@@ -126,7 +130,7 @@ impl Config {
             })
             .collect::<Result<_>>()?;
         let page_bytes = match self.page_bytes {
-            None => derive_page_bytes(&budgets, &abilities),
+            None => self.derive_page_bytes(&budgets, &abilities),
             Some(bytes) if bytes.is_power_of_two() && bytes >= abilities.min_page_bytes => bytes,
             Some(bytes) => {
                 return Err(Error::invalid(format!(
@@ -158,18 +162,22 @@ impl Config {
             files_stay: false,
         })
     }
+
+    fn derive_page_bytes(&self, budgets: &[u64], abilities: &Capabilities) -> u64 {
+        let least = budgets.iter().copied().min().unwrap_or(0);
+        let mut wanted = Self::ample_page_bytes(least);
+        if self.spill.is_some() && least.min(self.host_limit) / DISK_PAGE_BYTES >= ENOUGH_DISK_PAGES
+        {
+            wanted = wanted.max(DISK_PAGE_BYTES);
+        }
+        let few_enough = total(budgets).div_ceil(abilities.max_frames).next_power_of_two();
+        let few_enough = few_enough.min(MAX_PAGE_BYTES);
+        abilities.best_page_bytes.min(wanted).max(few_enough).max(abilities.min_page_bytes)
+    }
 }
 
 fn total(budgets: &[u64]) -> u64 {
     budgets.iter().fold(0, |sum, budget| sum.saturating_add(*budget))
-}
-
-fn derive_page_bytes(budgets: &[u64], abilities: &Capabilities) -> u64 {
-    let least = budgets.iter().copied().min().unwrap_or(0);
-    let ample = Config::ample_page_bytes(least);
-    let few_enough = total(budgets).div_ceil(abilities.max_frames).next_power_of_two();
-    let few_enough = few_enough.min(MAX_PAGE_BYTES);
-    abilities.best_page_bytes.min(ample).max(few_enough).max(abilities.min_page_bytes)
 }
 
 pub(super) fn check_budgets(budgets: &[u64], page_bytes: u64, backend: &dyn Backend) -> Result<()> {

@@ -302,6 +302,9 @@ impl Mover {
             after.clear();
         }
         self.memory.stock.bind(transfer.page, &mut after)?;
+        if !writes && transfer.parts == [transfer.page] {
+            self.backend.commit(transfer.page);
+        }
         let address = self.memory.stock.address(transfer.page);
         let address = address.ok_or_else(|| Error::invalid("the page has no host page"))?;
         // SAFETY: the slot is the page's until `ReleaseHost`. That step, every other that writes to
