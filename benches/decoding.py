@@ -64,6 +64,9 @@ class Decoder:
         with torch.device("cpu" if options.rehearse else "cuda"):
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
             self.prompt = torch.randint(0, config.vocab_size, (1, 32))
+        if hasattr(config, "num_experts"):
+            # Otherwise what attention averages drowns the token, and all choose the same experts.
+            self.model.get_input_embeddings().weight.data *= 256
         self.nbytes = sum(weight.nbytes for weight in self.model.eval().parameters())
         card = "no card: a rehearsal on sim" if options.rehearse else torch.cuda.get_device_name()
         say(f"{card}; torch {torch.__version__}; {config.model_type}, {self.nbytes / 1e9:.2f} GB")
@@ -230,6 +233,14 @@ def experts(options: argparse.Namespace) -> bool:
     decoder = Decoder(config, options)
     stacks = [each for name, each in decoder.model.named_parameters() if ".experts." in name]
     chosen = sum(each.nbytes for each in stacks) * config.num_experts_per_tok / config.num_experts
+
+    with torch.no_grad():
+        routes = decoder.model(
+            decoder.expected.argmax(-1).T.to(decoder.prompt), output_router_logits=True
+        )
+    picks = (each.topk(config.num_experts_per_tok).indices for each in routes.router_logits)
+    used = statistics.mean(len(each.unique()) for each in picks)
+    say(f"its {options.tokens} tokens choose {used:.0f} of a layer's {config.num_experts} experts")
 
     def timed() -> bool:
         run, plain_ms, right = decoder.compare(decoder.from_memory, 50, "off")

@@ -114,3 +114,17 @@ def test_a_token_moves_no_more_than_its_experts_and_those_in_use_stay(way):
         favourite = layer.mlp.experts.down_proj[scores.argmax().item()]
         pages = um.Array(manager, favourite._part, Layout.of(favourite.nbytes, "u1")).residency()
         assert set(pages) == {"resident"}
+
+
+def test_experts_chosen_in_order_bring_no_other_expert():
+    stack = nn.Module()
+    stack.num_experts = 32
+    plain = torch.randn(32, PAGE // (4 * COLUMNS), COLUMNS, device=DEVICE)
+    stack.weight = nn.Parameter(plain.clone(), requires_grad=False)
+    manager = um.torch.manager_of(um.torch.offload(stack, manager=manager_of(24)))
+    stack.weight._block.buffer.evict()
+    before, x = manager.stats().bytes_to_device, torch.randn(3, COLUMNS, device=DEVICE)
+    for chosen in range(12):
+        expected = functional.linear(x, plain[chosen])
+        assert torch.equal(functional.linear(x, stack.weight[chosen]), expected)
+    assert manager.stats().bytes_to_device - before == 12 * PAGE

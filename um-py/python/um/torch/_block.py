@@ -59,6 +59,8 @@ class Block:
         self.whole, self.start = whole, start
         self.buffer = whole.part(start, start + nbytes)
         self.small = small
+        # The size of one expert, if it is a stack of them.
+        self.expert_bytes = 0
         # Views are worked out on this, with no lease.
         self.twin = torch.UntypedStorage(nbytes, device="meta")
         self.last_copy: weakref.ref[torch.UntypedStorage] | None = None

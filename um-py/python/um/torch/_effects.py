@@ -85,6 +85,11 @@ def table_position(func: Any, args: tuple[Any, ...]) -> int | None:
     return None
 
 
+def reads_for(inputs: int) -> int:
+    """About how often a product reads its matrix, for this many rows of input."""
+    return max(1, -(-inputs // _INPUTS_IN_TILE))
+
+
 def rows_read(func: Any, args: tuple[Any, ...], count: int) -> NDArray[np.int64]:
     """Which of that argument's `count` rows, once for each read. It waits for their numbers."""
     if func._schema.name in _GROUPED_PRODUCTS:

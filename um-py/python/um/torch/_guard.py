@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -137,10 +138,22 @@ class PagedTensor(Tensor):
     @_uncompiled
     def _operand(self) -> _core.Operand | None:
         """What the short cut needs. On a device, paging never changes an address."""
-        if not isinstance(site := self._block.place, Site):
+        if not isinstance(site := self._block.place, Site) or self._is_one_expert():
             return None
         plain = self._at(self._part.address(site.index))
         return _core.Operand(self._part, site.index, site.stream, plain)
+
+    def _is_one_expert(self) -> bool:
+        return 0 < self._part.nbytes <= self._block.expert_bytes < self._block.buffer.nbytes
+
+    def _open_expert(self, args: tuple[Any, ...]) -> tuple[Access, Tensor]:
+        """Like `_open`, by index: the order of experts tells nothing of the next one."""
+        inputs = (each for each in args if type(each) is Tensor and each.ndim > 1)
+        reads = _effects.reads_for(max((each.shape[-2] for each in inputs), default=1))
+        lease = self._block.site.lease_rows(
+            self._part, np.zeros(reads, np.int64), self._part.nbytes
+        )
+        return lease, self._at(lease.address)
 
     def _open(self) -> tuple[Access, Tensor]:
         """Leases it to read, and gives the plain tensor to use until that lease is released."""
@@ -260,6 +273,8 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tensor._block in writable:
             plain = tensor._geometry.over(writable[tensor._block])
         else:
+            if opened is None and tensor._is_one_expert():
+                opened = tensor._open_expert(args)
             lease, plain = opened or tensor._open()
             leases.append(lease)
         lent.append((plain, tensor))

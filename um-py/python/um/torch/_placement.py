@@ -24,9 +24,13 @@ def alignment(expert: int, page: int) -> int:
     return page if expert >= page // 2 else ALIGNMENT
 
 
-def _alignment_of(group: Group, page: int) -> int:
+def _expert_bytes_of(group: Group) -> int:
     weight = group.members[0][0]
-    return alignment(expert_bytes(weight.slots[0][0], weight.get()), page)
+    return expert_bytes(weight.slots[0][0], weight.get())
+
+
+def _alignment_of(group: Group, page: int) -> int:
+    return alignment(_expert_bytes_of(group), page)
 
 
 def _smallest(groups: list[Group], room: int) -> list[Group]:
@@ -74,4 +78,6 @@ def lay_out(site: Site, groups: list[Group]) -> tuple[dict[Group, Block], int]:
         buffer = core.map_file(path, first, end - first)
         for offset, group in placed:
             blocks[group] = Block(site, buffer, offset - first, group.nbytes)
+    for group, block in blocks.items():
+        block.expert_bytes = _expert_bytes_of(group)
     return blocks, page * len({each for block in blocks.values() for each in block.pages()})
