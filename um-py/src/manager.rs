@@ -94,19 +94,15 @@ impl Manager {
     fn buffer(
         &self,
         py: Python<'_>,
+        is_writable_file: bool,
         make: impl Send + FnOnce(&um::Manager) -> um::Result<ManagedBuffer<u8>>,
     ) -> PyResult<Buffer> {
         let made = detached(py, || make(&self.home.manager))?;
-        Ok(Buffer::new(made.into_shared(), Arc::clone(&self.home), None))
-    }
-
-    fn writable_file(
-        &self,
-        py: Python<'_>,
-        make: impl Send + FnOnce(&um::Manager) -> um::Result<ManagedBuffer<u8>>,
-    ) -> PyResult<Buffer> {
-        let made = detached(py, || make(&self.home.manager))?;
-        Ok(Buffer::new(made.into_shared(), Arc::clone(&self.home), Some(Arc::new(CompletesFile))))
+        Ok(Buffer::new(
+            made.into_shared(),
+            Arc::clone(&self.home),
+            is_writable_file.then(|| Arc::new(CompletesFile)),
+        ))
     }
 }
 
@@ -129,7 +125,7 @@ impl Manager {
     }
 
     fn alloc(&self, py: Python<'_>, bytes: usize) -> PyResult<Buffer> {
-        self.buffer(py, |manager| manager.alloc(bytes))
+        self.buffer(py, false, |manager| manager.alloc(bytes))
     }
 
     fn map_file(
@@ -139,7 +135,7 @@ impl Manager {
         offset: u64,
         bytes: usize,
     ) -> PyResult<Buffer> {
-        self.buffer(py, |manager| manager.map_file(path, offset, bytes))
+        self.buffer(py, false, |manager| manager.map_file(path, offset, bytes))
     }
 
     fn create_file(
@@ -149,7 +145,7 @@ impl Manager {
         header: &[u8],
         bytes: usize,
     ) -> PyResult<Buffer> {
-        self.writable_file(py, |manager| manager.create_file(path, header, bytes))
+        self.buffer(py, true, |manager| manager.create_file(path, header, bytes))
     }
 
     fn map_file_mut(
@@ -159,15 +155,15 @@ impl Manager {
         offset: u64,
         bytes: usize,
     ) -> PyResult<Buffer> {
-        self.writable_file(py, |manager| manager.map_file_mut(path, offset, bytes))
+        self.buffer(py, true, |manager| manager.map_file_mut(path, offset, bytes))
     }
 
     fn map_dataset_mut(&self, py: Python<'_>, dataset: &Dataset) -> PyResult<Buffer> {
-        self.writable_file(py, |manager| dataset.0.map_mut(manager))
+        self.buffer(py, true, |manager| dataset.0.map_mut(manager))
     }
 
     fn map_pieces(&self, py: Python<'_>, pieces: Vec<Piece>) -> PyResult<Buffer> {
-        self.buffer(py, |manager| um::Dataset::map_pieces(manager, pieces))
+        self.buffer(py, false, |manager| um::Dataset::map_pieces(manager, pieces))
     }
 
     fn budget(&self, device: usize) -> PyResult<u64> {

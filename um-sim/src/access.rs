@@ -10,7 +10,7 @@
 //! A window's page that loses its grant may be *set aside*: closed to every access, but with its
 //! page tables kept. A page that streams gets its old frame back, and then only has to be opened.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -47,7 +47,7 @@ pub(crate) struct Access {
     table: Table,
     windows: BTreeMap<usize, Grant>,
     unified: BTreeMap<usize, Grant>,
-    aside: BTreeMap<usize, ()>,
+    aside: BTreeSet<usize>,
     /// How many pages could not be set aside since one was last taken back.
     turned_away: usize,
     /// The addresses of open leases, and how many have each.
@@ -66,7 +66,7 @@ impl Access {
             table: Table::new(page)?,
             windows,
             unified,
-            aside: BTreeMap::new(),
+            aside: BTreeSet::new(),
             turned_away: 0,
             held,
             left_by_shedding,
@@ -106,7 +106,7 @@ impl Access {
         for &(page, grant) in pages {
             let grants = if grant.users.is_some() { &mut self.unified } else { &mut self.windows };
             grants.insert(page, grant);
-            if self.aside.remove(&page).is_some() {
+            if self.aside.remove(&page) {
                 self.turned_away = 0;
             }
         }
@@ -161,7 +161,7 @@ impl Access {
         if self.turned_away > PATIENCE * self.aside.len() {
             let aside = std::mem::take(&mut self.aside);
             self.turned_away = 0;
-            self.with_room(|table| table.unmap_all(aside.keys().copied()))?;
+            self.with_room(|table| table.unmap_all(aside.iter().copied()))?;
         }
         if self.aside.len() + pages.len() > ASIDE_A_GRANT * self.windows.len()
             || self.table.is_crowded()
@@ -172,7 +172,7 @@ impl Access {
         for (run, first) in self.table.runs(pages.iter().copied()) {
             self.with_room(|table| table.map(run.clone(), first))?;
         }
-        self.aside.extend(pages.iter().map(|(page, _)| (*page, ())));
+        self.aside.extend(pages.iter().map(|(page, _)| *page));
         remove_range(&mut self.windows, range);
         Ok(())
     }
@@ -181,7 +181,9 @@ impl Access {
     pub(crate) fn forget(&mut self, range: Range<usize>) {
         self.table.forget(range.clone());
         remove_range(&mut self.windows, range.clone());
-        remove_range(&mut self.aside, range.clone());
+        while let Some(&page) = self.aside.range(range.clone()).next() {
+            self.aside.remove(&page);
+        }
         remove_range(&mut self.unified, range);
     }
 

@@ -90,11 +90,7 @@ impl Shared {
         if fences.is_empty() {
             return Ok(ticket);
         }
-        let ordered = self.unlocked(&mut state, || {
-            let stall = stream.queue().wait_for_pages(&fences)?;
-            stall.into_iter().for_each(|stall| self.stopwatch.add_stall(stall));
-            Ok(())
-        });
+        let ordered = self.unlocked(&mut state, || self.stopwatch.hold_up(stream, &fences));
         self.unless_failed(&mut state, ticket, ordered)
     }
 

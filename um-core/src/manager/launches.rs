@@ -139,11 +139,7 @@ impl Shared {
         if fences.is_empty() {
             return Ok(());
         }
-        self.unlocked(state, || {
-            let stall = stream.queue().wait_for_pages(&fences)?;
-            stall.into_iter().for_each(|stall| self.stopwatch.add_stall(stall));
-            Ok(())
-        })
+        self.unlocked(state, || self.stopwatch.hold_up(stream, &fences))
     }
 
     /// Ends a launch, and starts the moves that were waiting for it to be queued.

@@ -315,9 +315,12 @@ impl Stock {
     /// Makes the pages of `span`, which have slots, usable at their host address.
     pub fn show(&self, span: Span) -> Result<()> {
         let Some(backend) = self.backend.host_slots() else { return Ok(()) };
+        if !self.slots.lock().regions.contains_key(&span.region()) {
+            return Ok(());
+        }
         span.split(self.page_bytes).map(|part| self.page_of(part)).try_for_each(|page| {
             let id = self.slots.lock().bound.get(&page.start).map(|slot| slot.id);
-            id.map_or(Ok(()), |id| backend.show(id, page))
+            backend.show(id.ok_or_else(|| Error::invalid("the page has no host page"))?, page)
         })
     }
 

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::Waits;
-use crate::backend::Stall;
+use crate::backend::{Fence, Stall, Stream};
+use crate::{Result, Waits};
 
 /// Stalls are read in batches of this many, by when most of them have ended.
 const BATCH: usize = 64;
@@ -33,7 +33,13 @@ impl Stopwatch {
         result
     }
 
-    pub fn add_stall(&self, stall: Box<dyn Stall>) {
+    /// Makes a stream wait for pages, and counts the time that it then stands still.
+    pub fn hold_up(&self, stream: &Stream, until: &[Fence]) -> Result<()> {
+        stream.queue().wait_for_pages(until)?.into_iter().for_each(|stall| self.add_stall(stall));
+        Ok(())
+    }
+
+    fn add_stall(&self, stall: Box<dyn Stall>) {
         let Stalls { unread, total } = &mut *self.stalls.lock();
         unread.push_back(stall);
         if unread.len().is_multiple_of(BATCH) {

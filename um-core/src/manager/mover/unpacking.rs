@@ -49,7 +49,7 @@ impl Mover {
         let most = || self.backend.packer().map_or(0, |packer| packer.most_on(lease.stream));
         match queue.steps.front() {
             // A step that has failed may have left a kernel on the back end's own stream.
-            Some(Step::Packing(_)) if !queue.unfenced && !queue.stalled => {
+            Some(Step::Packing(_)) if !queue.stalled => {
                 let steps = queue.steps.iter().take(most()).map_while(|step| match step {
                     Step::Packing(step) if wanted(step) => Some((**step).clone()),
                     _ => None,
@@ -91,15 +91,11 @@ impl Mover {
         steps: &[PackStep],
         after: &[Fence],
     ) -> Result<()> {
-        let (queue, mut after) = (lease.stream.queue(), Fences::from(after));
+        let (lane, mut after) = (lease.stream.queue().lane(), Fences::from(after));
         steps.iter().try_for_each(|step| self.prepare_host_pieces(step, &mut after))?;
-        let lane = queue.lane();
         after.retain(|fence| fence.lane() != lane);
         if !after.is_empty() {
-            queue
-                .wait_for_pages(&after)?
-                .into_iter()
-                .for_each(|stall| lease.stopwatch.add_stall(stall));
+            lease.stopwatch.hold_up(lease.stream, &after)?;
         }
         // SAFETY: these steps are next, and the stream has waited for their earlier users.
         unsafe { packer.unpack_on(lease.stream, steps) }
