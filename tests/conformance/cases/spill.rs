@@ -1,6 +1,7 @@
 //! Spilling to disk, on a disk that works and on one that does not.
 
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::{Duration, Instant};
 
 use um::{Builder, ErrorKind, Location, ManagedSlice, Stream};
 
@@ -20,6 +21,7 @@ cases! {
     a_full_disk_loses_nothing_and_work_goes_on: EXACT,
     each_write_and_read_fails_in_turn: EXACT,
     a_page_that_is_packed_during_a_failed_write_is_written_again: PACKS,
+    a_page_is_not_unpacked_under_its_own_write: PACKS,
     a_damaged_page_is_detected: EXACT,
     settings_that_cannot_spill_are_refused: ANY,
 }
@@ -293,6 +295,33 @@ fn a_page_that_is_packed_during_a_failed_write_is_written_again(rig: &Rig) -> Ou
     disk.behaviour().full = false;
     let _crowd = rig.filled(&manager, 200)?;
     assert_same(&buffer.to_vec()?, &items);
+    Ok(())
+}
+
+fn a_page_is_not_unpacked_under_its_own_write(rig: &Rig) -> Outcome {
+    let (disk, mut items) = (Disk::new(), packable(76 * rig.page));
+    let (manager, stream) = rig.start(spilling(rig, &disk).host_limit(rig.bytes(96)))?;
+    disk.behaviour().busy_until = Some(Instant::now() + Duration::from_millis(500));
+    let mut buffer = manager.alloc_from_slice(&items)?;
+    buffer.discard(rig.pages(16..40))?;
+    // The first pages are being written. The others' uses teach um that the data packs.
+    let (written, others) = (rig.pages(0..4), rig.pages(40..76));
+    (0..4).try_for_each(|_| rig.touch(&*buffer.slice(others.clone())?, &stream))?;
+    // They are packed after their second fetch, when a wide lease takes their frames.
+    for pass in 0..3 {
+        if pass < 2 {
+            rig.touch(&*buffer.slice(written.clone())?, &stream)?;
+        } else {
+            rig.sweep(&mut *buffer.slice_mut(written.clone())?, 1, &stream)?;
+        }
+        drop(buffer.lease(rig.pages(40..40 + FRAMES - 1), &stream)?);
+    }
+    add_to(&mut items[written.clone()], 1);
+    let before = manager.stats();
+    assert_same(&buffer.read(written.clone())?, &items[written]);
+    assert!(before.bytes_to_disk > 0 && manager.stats().unpacks > before.unpacks);
+    drop((buffer, stream, manager));
+    assert_eq!(disk.behaviour().overtaken, 0);
     Ok(())
 }
 

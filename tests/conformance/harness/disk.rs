@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::ptr::slice_from_raw_parts;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{c_int, c_uint, c_void, off64_t, ssize_t};
 use parking_lot::{Mutex, MutexGuard};
@@ -34,11 +34,14 @@ pub struct Behaviour {
     pub unreadable: bool,
     /// Whether some writes and reads are held up.
     pub slow: bool,
+    /// Every write and read is held up until then.
+    pub busy_until: Option<Instant>,
     /// How many of those had their memory written by something else meanwhile.
     pub overtaken: u64,
 }
 
 const SLOW_EVERY: u64 = 13;
+const SLOW_PAUSE: Duration = Duration::from_millis(2);
 
 static DISKS: Mutex<Vec<(PathBuf, Arc<Mutex<Behaviour>>)>> = Mutex::new(Vec::new());
 
@@ -109,12 +112,13 @@ fn others_with_the_path_of(file: c_int) -> Vec<c_int> {
 unsafe fn reach_disk(file: c_int, memory: *const [u8]) -> Option<Arc<Mutex<Behaviour>>> {
     let path = path_of(file)?;
     let behaviour = DISKS.lock().iter().find(|(folder, _)| path.starts_with(folder))?.1.clone();
-    let Behaviour { slow, writes, reads, .. } = *behaviour.lock();
-    if slow && (writes + reads).is_multiple_of(SLOW_EVERY) {
+    let Behaviour { slow, busy_until, writes, reads, .. } = *behaviour.lock();
+    let pause = (slow && (writes + reads).is_multiple_of(SLOW_EVERY)).then_some(SLOW_PAUSE);
+    if let Some(pause) = pause.or_else(|| busy_until?.checked_duration_since(Instant::now())) {
         // SAFETY: the caller's promise.
         let snapshot = || unsafe { (*memory).to_vec() };
         let before = snapshot();
-        std::thread::sleep(Duration::from_millis(2));
+        std::thread::sleep(pause);
         behaviour.lock().overtaken += u64::from(before != snapshot());
     }
     Some(behaviour)
