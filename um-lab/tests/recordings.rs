@@ -1,10 +1,11 @@
 //! Recordings: identical counts, changed settings, damage, and the modelled time.
 
+use std::collections::BTreeSet;
 use std::io::Cursor;
 
 use um_core::backend::{Fault, RegionId, Span};
 use um_core::engine::{Engine, Input, RegionKind, Settings, Unlimited};
-use um_core::record::{Header, Refusal, Writer};
+use um_core::record::{Header, Reader, Refusal, Writer};
 use um_core::{Access, Advice, Device, ErrorKind, Location, Stats, policy, prefetch};
 use um_lab::{Capacity, CostModel, Outcome, Replay, Trace};
 
@@ -134,6 +135,45 @@ fn a_packed_recording_of_format_version_2_still_replays() {
     let outcome = Replay::new().run(trace(bytes.to_vec())).unwrap().outcomes.remove(0);
     assert_eq!((outcome.misses, outcome.evictions), (288, 224));
     assert_eq!((outcome.bytes_to_device, outcome.bytes_to_host), (5996544, 3319808));
+}
+
+/// The names of the inputs in a recording, which must be whole.
+fn kinds_in(bytes: &[u8]) -> BTreeSet<String> {
+    let mut reader = Reader::new(bytes).unwrap();
+    let name = |input: Input| match input {
+        Input::Heap(input) => format!("Heap{input:?}"),
+        input => format!("{input:?}"),
+    };
+    let names = reader.by_ref().map(|record| name(record.unwrap().input));
+    let kinds = names.map(|name| name.chars().take_while(char::is_ascii_alphabetic).collect());
+    let kinds = kinds.collect();
+    assert!(!reader.was_cut());
+    kinds
+}
+
+/// A Python program on the simulator, with `lru`: it spills, leases rows, views a file, and flushes
+/// a new one, at first in vain. The counts are those of its run.
+#[test]
+fn a_recording_of_format_version_2_with_a_disk_and_rows_still_replays() {
+    let bytes = include_bytes!("data/disk-v2.umtrace");
+    let kinds = "LimitHost BorrowHost RepayHost Outcome RetryWrites Flush OpenRows";
+    let found = kinds_in(bytes);
+    assert!(kinds.split(' ').all(|kind| found.contains(kind)), "{found:?}");
+    let outcome = Replay::new().run(trace(bytes.to_vec())).unwrap().outcomes.remove(0);
+    assert_eq!((outcome.misses, outcome.evictions), (144, 128));
+    assert_eq!((outcome.bytes_to_device, outcome.bytes_to_host), (524288, 524288));
+}
+
+/// 300 operations of `tests/exec/torture` under `um exec --budget 512KiB --pack on --policy lru` on
+/// the stand-in, with the counts that it wrote.
+#[test]
+fn a_recording_of_format_version_2_with_a_heap_still_replays() {
+    let bytes = include_bytes!("data/heap-v2.umtrace");
+    let heap = kinds_in(bytes).into_iter().filter(|kind| kind.starts_with("Heap"));
+    assert_eq!(heap.count(), 7);
+    let outcome = Replay::new().run(trace(bytes.to_vec())).unwrap().outcomes.remove(0);
+    assert_eq!((outcome.misses, outcome.evictions), (734, 736));
+    assert_eq!((outcome.bytes_to_device, outcome.bytes_to_host), (3005952, 3968384));
 }
 
 #[test]
