@@ -19,6 +19,7 @@ cases! {
     adopted_memory_is_paged_and_given_back: ANY,
     an_oversize_lease_of_adopted_memory_is_written_back: IN_PLACE,
     an_overlapping_registration_falls_back_to_staging: STAND_IN | REGISTERS,
+    freeing_a_home_leaves_the_view_at_the_next_address_alone: STAND_IN | EXACT,
 }
 
 fn a_file_is_read_at_any_offset_with_no_second_copy(rig: &Rig) -> Outcome {
@@ -203,5 +204,20 @@ fn an_overlapping_registration_falls_back_to_staging(rig: &Rig) -> Outcome {
         cudarc::driver::sys::cuMemHostUnregister(start.cast()).result()?;
     }
     assert_eq!(rig.driver().calls_of("cuMemHostAlloc").len(), 1);
+    Ok(())
+}
+
+fn freeing_a_home_leaves_the_view_at_the_next_address_alone(rig: &Rig) -> Outcome {
+    let (manager, _) = rig.usual()?;
+    let (mut buffer, mut items) = rig.filled(&manager, 4)?;
+    let mut view = buffer.write(..)?;
+    // Only a view's own memory is sure to end right before one of its pages.
+    let last = view[rig.page - 1..].as_mut_ptr();
+    // SAFETY: the item stays valid, and unused, until the buffer has been dropped.
+    drop(unsafe { manager.adopt_raw(last, 1, ()) }?);
+    add_to(&mut view, 1);
+    drop(view);
+    add_to(&mut items, 1);
+    assert_holds(&buffer, &items);
     Ok(())
 }

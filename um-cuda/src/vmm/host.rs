@@ -30,7 +30,7 @@ struct Table {
 #[derive(Default)]
 struct Shown {
     by_address: FxHashMap<u64, u32>,
-    by_slot: FxHashMap<u32, u64>,
+    by_slot: FxHashMap<u32, (RegionId, u64)>,
 }
 
 impl HostPages {
@@ -74,7 +74,7 @@ impl HostPages {
     }
 
     fn hide(&self, shown: &mut Shown, slot: u32) -> Result<()> {
-        if let Some(&address) = shown.by_slot.get(&slot) {
+        if let Some(&(_, address)) = shown.by_slot.get(&slot) {
             // SAFETY: the slot is shown there for a page that has lost it, so no view is open.
             unsafe { self.maker.hide(address) }?;
             shown.by_slot.remove(&slot);
@@ -84,11 +84,11 @@ impl HostPages {
     }
 
     /// Detaches the slots of a region, and removes the mappings at its host addresses.
-    pub fn forget(&self, region: RegionId, addresses: std::ops::Range<u64>) -> Result<()> {
+    pub fn forget(&self, region: RegionId) -> Result<()> {
         self.table.lock().attached.retain(|page, _| RegionId::of(*page) != region);
         let mut shown = self.shown.lock();
-        let inside = shown.by_address.iter().filter(|(address, _)| addresses.contains(address));
-        let slots: Vec<u32> = inside.map(|(_, slot)| *slot).collect();
+        let inside = shown.by_slot.iter().filter(|(_, (of, _))| *of == region);
+        let slots: Vec<u32> = inside.map(|(slot, _)| *slot).collect();
         slots.into_iter().try_for_each(|slot| self.hide(&mut shown, slot))
     }
 }
@@ -159,7 +159,7 @@ impl HostSlots for CudaBackend {
         // SAFETY: the address is a page of the region's host addresses, and has no mapping.
         unsafe { host.maker.show(own, handle, address) }?;
         shown.by_address.insert(address, id);
-        shown.by_slot.insert(id, address);
+        shown.by_slot.insert(id, (page.region(), address));
         Ok(())
     }
 }

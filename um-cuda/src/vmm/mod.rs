@@ -230,8 +230,7 @@ unsafe impl Backend for CudaBackend {
     fn release(&self, id: RegionId) {
         let Some(region) = self.regions.lock().remove(&id) else { return };
         let _current = self.enter();
-        let shown = region.host.address()..region.host.address() + region.bytes;
-        let mut unmapped = twice(|| self.host.forget(id, shown.clone())).is_ok();
+        let mut unmapped = twice(|| self.host.forget(id)).is_ok();
         for (link, window) in self.links.iter().zip(&region.windows) {
             let _current = link.outward.context.enter();
             let addresses = window.base..window.base + region.bytes;
