@@ -1,8 +1,9 @@
 //! Buffers whose home is a file that they write.
 
 use std::path::Path;
+use std::time::Duration;
 
-use um::ErrorKind;
+use um::{Advice, ErrorKind, Location};
 
 use crate::harness::*;
 
@@ -12,6 +13,7 @@ cases! {
     erased_and_untouched_items_are_zero_in_the_file: EXACT,
     a_full_disk_fails_a_flush_and_stalls_no_other_buffer: EXACT,
     a_buffer_dropped_with_the_host_full_is_flushed_once_there_is_room: EXACT,
+    a_flush_that_a_lease_held_up_ends_with_no_further_call: EXACT | IN_PLACE,
     dropping_a_buffer_that_cannot_be_written_frees_its_memory_and_its_file: EXACT,
     a_change_by_others_is_reported: EXACT,
     misuse_is_refused_and_changes_no_file: ANY,
@@ -119,10 +121,30 @@ fn a_buffer_dropped_with_the_host_full_is_flushed_once_there_is_room(rig: &Rig) 
         drop(buffer);
         assert_file(&path, b"header", &vec![0; rig.page], b"");
         assert_fails(manager.create_file::<u64>(&path, &[], 1), ErrorKind::Conflict, "in use");
+        assert_fails(manager.map_file::<u64>(&path, 6, 1), ErrorKind::Conflict, "still lacks");
         drop(view);
         assert_file(&path, b"header", &vec![5; rig.page], b"");
     }
     assert_eq!(manager.stats().resident_bytes, 0);
+    Ok(())
+}
+
+fn a_flush_that_a_lease_held_up_ends_with_no_further_call(rig: &Rig) -> Outcome {
+    let (manager, stream) = rig.start(rig.builder(FRAMES).host_limit(rig.bytes(2)))?;
+    let (disk, (other, _)) = (Disk::new(), rig.filled(&manager, 2)?);
+    other.advise(.., Advice::PreferredLocation(Location::Host))?;
+    let path = disk.path().join("result");
+    let mut buffer = manager.create_file::<u64>(&path, &[], rig.page)?;
+    rig.sweep(&mut buffer, 5, &stream)?;
+    let in_place = other.lease(.., &stream)?;
+    drop(buffer);
+    assert_file(&path, b"", &vec![0; rig.page], b"");
+    drop(in_place);
+    while std::fs::read(&path)?[0] == 0 {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    manager.synchronize()?;
+    assert_file(&path, b"", &vec![5; rig.page], b"");
     Ok(())
 }
 

@@ -170,6 +170,7 @@ fn round(rig: &Rig, seed: u64, tally: &mut Tally) -> Outcome {
         let Behaviour { overtaken, .. } = std::mem::take(&mut *disk.behaviour());
         assert_eq!(overtaken, 0, "memory changed under the disk's writes or reads");
     }
+    round.manager.synchronize()?;
     // A drop gives up on a file whose writes keep failing.
     if !round.faulty_disk {
         round.pool.check_replaced_files();

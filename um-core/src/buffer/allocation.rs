@@ -127,7 +127,6 @@ impl OpenLease {
         let Some(ticket) = self.ticket.take() else { return Ok(()) };
         // After an error the range stays open in the engine, until a later call can end it.
         let closed = self.manager.shared().close_lease(ticket, &self.ranges, &self.stream);
-        self.manager.shared().flush_dropped();
         closed.inspect_err(|_| self.allocations.iter().for_each(Allocation::keep_if_in_policy))
     }
 }

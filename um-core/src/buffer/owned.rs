@@ -94,6 +94,7 @@ impl Manager {
     /// Like [`map_file`](Self::map_file), for ranges of several files. For datasets.
     #[doc(hidden)]
     pub fn map_pieces<T: Pod>(&self, pieces: &[Piece]) -> Result<ManagedBuffer<T>> {
+        pieces.iter().try_for_each(|piece| self.shared().check_flushed(&piece.path))?;
         let (file, bytes) = FileRange::join(pieces)?;
         let (file, bytes) =
             (Arc::new(file), bytes_of::<T>(bytes as usize / size_of::<T>().max(1))?);

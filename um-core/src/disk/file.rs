@@ -1,9 +1,9 @@
 //! The range of a file that is the home of a writable buffer.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -92,6 +92,12 @@ impl WritableFile {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |found: Metadata| (found.dev(), found.ino());
+        let own = self.file.metadata().map(identity).ok();
+        path.metadata().is_ok_and(|found| Some(identity(found)) == own)
     }
 
     pub fn is_failing(&self) -> bool {

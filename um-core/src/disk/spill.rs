@@ -90,7 +90,14 @@ impl SpillFile {
         let size = detour.len();
         bytes.chunks(size).zip((offset..).step_by(size)).try_for_each(|(piece, offset)| {
             detour.copy_from_slice(piece);
-            self.file.write_all_at(&detour, offset)
+            self.file.write_all_at(&detour, offset).or_else(|error| {
+                if !uncached::is_out_of_reach(&error) {
+                    return Err(error);
+                }
+                // Then the file is at fault, as when `ulimit -f` cuts a block in two.
+                uncached::stop_bypassing(&self.file);
+                self.file.write_all_at(&detour, offset)
+            })
         })
     }
 

@@ -39,6 +39,11 @@ pub(super) fn bypass(file: &File) {
     }
 }
 
+pub(super) fn stop_bypassing(file: &File) {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, 0) };
+}
+
 /// Whether such a transfer was refused for its memory, as it is for a GPU driver's own.
 pub(super) fn is_out_of_reach(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EINVAL))

@@ -151,7 +151,7 @@ impl Manager {
         Ok(Self(Arc::new(Owner { shared, mover: Some(mover), resizing: Mutex::new(()), ordinals })))
     }
 
-    pub(crate) fn shared(&self) -> &Shared {
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
         &self.0.shared
     }
 
