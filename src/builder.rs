@@ -150,7 +150,7 @@ impl Builder {
 
     /// Records the run to a file, for `um replay`. If another process is recording to it, such as
     /// this one's parent, `.pid` and this process's number are added to the name. If a manager of
-    /// this process is, building fails with [`ErrorKind::Conflict`].
+    /// this process is, its recording moves to such a name.
     pub fn record(self, path: impl Into<PathBuf>) -> Self {
         Self { record: Some(recordings::Target::Path(path.into())), ..self }
     }

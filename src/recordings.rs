@@ -69,11 +69,7 @@ impl Own {
             return Ok(first.clone());
         }
         if self.claims.iter().filter_map(Weak::upgrade).any(|claim| claim.locks(path)) {
-            let message = format!(
-                "another manager is recording to {}; finish that recording, or name another file",
-                path.display()
-            );
-            return Err(Error::new(ErrorKind::Conflict, message));
+            move_aside(path).map_err(|cause| uncreatable(path, cause))?;
         }
         self.claim(path)
     }
@@ -109,6 +105,14 @@ impl Own {
             refusals += 1;
         }
     }
+}
+
+/// Gives a live recording a name with this process's number, where it goes on.
+fn move_aside(path: &Path) -> io::Result<()> {
+    let path = path.canonicalize()?;
+    let mut names = (1..).map(|refusals| Claim::name(&path, "pid", refusals));
+    let free = names.find(|name| name.symlink_metadata().is_err());
+    free.map_or(Ok(()), |free| std::fs::rename(&path, free))
 }
 
 fn uncreatable(path: &Path, cause: io::Error) -> Error {

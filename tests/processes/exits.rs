@@ -70,19 +70,16 @@ fn recording_to(path: &Path) -> um::Result<Manager> {
 }
 
 #[test]
-fn a_second_manager_cannot_take_a_live_recording_by_any_name() {
+fn a_second_manager_gets_the_name_of_a_live_recording_which_stays_whole() {
     let folder = tempfile::tempdir().unwrap();
     let [path, link] = ["run", "link"].map(|name| folder.path().join(name));
-    let first = recording_to(&path).unwrap();
-    lease(&first, 2000);
-    std::fs::hard_link(&path, &link).unwrap();
-    for name in [&path, &link] {
-        assert_eq!(recording_to(name).unwrap_err().kind(), ErrorKind::Conflict);
-    }
-    first.finish_recording().unwrap();
-    assert_eq!(leases_in(&path), 2000);
-    lease(&recording_to(&path).unwrap(), 3);
-    assert_eq!(leases_in(&path), 3);
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    let managers = [&path, &link, &path].map(|name| recording_to(name).unwrap());
+    managers.into_iter().zip([2000, 3, 5]).for_each(|(manager, count)| lease(&manager, count));
+    let files = [1, 2, 0].map(|refusals| um::Claim::name(&path, "pid", refusals));
+    assert_eq!(files.map(|file| leases_in(&file)), [2000, 3, 5]);
+    lease(&recording_to(&link).unwrap(), 7);
+    assert_eq!(leases_in(&path), 7);
 }
 
 #[test]
