@@ -38,7 +38,7 @@ pub use dataset::{Dataset, Element};
 pub use global::{StaticBuffer, global, set_global};
 // For the bindings.
 #[doc(hidden)]
-pub use um_core::host::{ProcessLock, available as host_room, vec_for};
+pub use um_core::host::{Process, ProcessLock, available as host_room, vec_for};
 // For the C and Python bindings. No public signature has it.
 #[doc(hidden)]
 pub use um_core::Access;

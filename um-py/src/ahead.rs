@@ -17,20 +17,21 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use um::{Device, Lease, ProcessLock};
+use um::{Device, Lease, Process, ProcessLock, Stats};
 
 use crate::buffer::Buffer;
 use crate::exception;
 use crate::manager::Home;
 use crate::waiting::detached_in_order;
 
-/// A run takes at most this share of the budget.
-const RUN_SHARE: u64 = 32;
+/// A run may always take this share of the budget, and the other where packing can make room for it.
+const LEAST_RUN_SHARE: u64 = 32;
+const MOST_RUN_SHARE: u64 = 12;
 const MOST_WEIGHTS: usize = 64;
 /// The link is looked at after this many operations.
 const PERIOD: u32 = 256;
-/// Runs begin when less than one has crossed the link in a period, and stop at this many. They keep
-/// more frames in flight, which a program that waits for the link would pay for.
+/// Runs begin when less than a short one has crossed the link in a period, and stop at this many. They
+/// keep more frames in flight, which a program that waits for the link would pay for.
 const BUSY_RUNS: u64 = 3;
 const DEFAULT_STREAM: u64 = 0;
 /// How long a call waits for another thread's operation to end its run. That thread may need a lock
@@ -43,15 +44,15 @@ struct Runner {
     /// Its manager, unless um has been called in another way since.
     home: Weak<Home>,
     /// Its process and thread.
-    caller: Option<(u32, ThreadId)>,
+    caller: Option<(Process, ThreadId)>,
     /// Lives as long as its last run is opening or open.
     run: Weak<()>,
 }
 
 static RUNNER: ProcessLock<Runner> = ProcessLock::new();
 
-fn caller() -> (u32, ThreadId) {
-    (std::process::id(), thread::current().id())
+fn caller() -> (Process, ThreadId) {
+    (Process::current(), thread::current().id())
 }
 
 pub(crate) struct Weight {
@@ -124,6 +125,8 @@ pub(crate) struct Ahead {
     moved: u64,
     /// The most that a run may take, or 0.
     run_bytes: u64,
+    /// How often runs have had to stop, which halves the next ones each time.
+    stops: u32,
 }
 
 impl Ahead {
@@ -203,13 +206,25 @@ pub(crate) fn lease(py: Python<'_>, weights: &[Arc<Weight>], stream: u64) -> PyR
 
 fn look_at_link(py: Python<'_>, weight: &Weight) -> PyResult<()> {
     let manager = &weight.home().manager;
-    let read = || Ok((manager.stats().bytes_to_device, manager.budget(Device(weight.device))?));
-    let (moved, budget) = detached_in_order(py, read)?;
-    let (mut ahead, most) = (weight.home().ahead.lock(), budget / RUN_SHARE);
-    let bar = if ahead.run_bytes > 0 { BUSY_RUNS * most } else { most };
-    ahead.run_bytes = if moved.saturating_sub(ahead.moved) < bar { most } else { 0 };
-    (ahead.moved, ahead.operations) = (moved, 0);
+    let read = || Ok((manager.stats(), manager.budget(Device(weight.device))?));
+    let (stats, budget) = detached_in_order(py, read)?;
+    let (mut ahead, least) = (weight.home().ahead.lock(), budget / LEAST_RUN_SHARE);
+    let moved = stats.bytes_to_device.saturating_sub(ahead.moved);
+    if ahead.run_bytes == 0 && moved < least {
+        let most = room_by_packing(&stats, budget).min(budget / MOST_RUN_SHARE);
+        ahead.run_bytes = most.unbounded_shr(ahead.stops).max(least);
+    } else if ahead.run_bytes > 0 && moved >= BUSY_RUNS * least {
+        (ahead.run_bytes, ahead.stops) = (0, ahead.stops.saturating_add(1));
+    }
+    (ahead.moved, ahead.operations) = (stats.bytes_to_device, 0);
     Ok(())
+}
+
+/// Three quarters of what the plain pages would leave, if they were packed as well as the others.
+fn room_by_packing(stats: &Stats, budget: u64) -> u64 {
+    let (plain, saved) = (stats.resident_bytes, stats.bytes_saved_on_device);
+    let packed = budget.saturating_sub(plain) + saved;
+    (0.75 * plain as f64 * saved as f64 / packed.max(1) as f64) as u64
 }
 
 fn begin_run(py: Python<'_>, first: &Arc<Weight>) -> PyResult<Held> {

@@ -125,3 +125,24 @@ def test_a_forked_child_cannot_continue_a_run():
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(("percent", "least"), [(76, 1 / 64), (85, 1 / 20)])
+def test_runs_take_the_room_that_packing_leaves_and_move_nothing(percent, least):
+    layers, width = 300, int((PAGE / 2) ** 0.5) // 8 * 8
+    with torch.device(DEVICE):
+        model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+        x = torch.zeros(1, width, dtype=torch.bfloat16)
+    for layer in model:
+        nn.init.normal_(layer.weight)
+    pages = layers * width * width * 2 * percent // 100 // PAGE
+    manager = manager_of(pages, pack="on")
+    um.torch.offload(model.bfloat16(), manager=manager)
+    with torch.no_grad():
+        for _ in range(10):
+            before = manager.stats()
+            model(x)
+        after = manager.stats()
+        model[0](x)
+    assert after.bytes_to_device == before.bytes_to_device
+    assert least * pages <= manager.stats().requests - after.requests <= pages / 12 + 2

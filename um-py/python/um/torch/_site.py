@@ -49,12 +49,14 @@ class Site:
         """The current stream's handle. PyTorch never destroys the streams that it makes."""
         if not self._on_gpu:
             return 0
-        if torch._C._cuda_isCurrentStreamCapturing():
+        stream = torch._C._cuda_getCurrentRawStream(self.ordinal)
+        # The default stream cannot be captured.
+        if stream and torch._C._cuda_isCurrentStreamCapturing():
             raise UnsupportedError(
                 "a CUDA graph cannot capture a paged weight, since its replays would take no "
                 "lease; run the program under `um exec`, without offloading"
             )
-        return torch._C._cuda_getCurrentRawStream(self.ordinal)
+        return stream
 
     def lease(self, part: _core.Buffer, mode: str) -> _core.Lease:
         return part.lease(mode, self.index, self.stream(), True)
