@@ -24,15 +24,18 @@ use crate::exception;
 use crate::manager::Home;
 use crate::waiting::detached_in_order;
 
-/// A run may always take this share of the budget, and the other where packing can make room for it.
-const LEAST_RUN_SHARE: u64 = 32;
+/// A run takes this share of the budget. Once pages are packed, it takes the room that packing more
+/// of them makes, up to the other share.
+const USUAL_RUN_SHARE: u64 = 32;
 const MOST_RUN_SHARE: u64 = 12;
 const MOST_WEIGHTS: usize = 64;
 /// The link is looked at after this many operations.
 const PERIOD: u32 = 256;
-/// Runs begin when less than a short one has crossed the link in a period, and stop at this many. They
+/// Runs begin when less than a usual one has crossed the link in a period, and stop at this many. They
 /// keep more frames in flight, which a program that waits for the link would pay for.
 const BUSY_RUNS: u64 = 3;
+/// Runs that have lasted this many periods were not too long.
+const PROOF: u32 = 16;
 const DEFAULT_STREAM: u64 = 0;
 /// How long a call waits for another thread's operation to end its run. That thread may need a lock
 /// of PyTorch's that this one holds.
@@ -125,7 +128,9 @@ pub(crate) struct Ahead {
     moved: u64,
     /// The most that a run may take, or 0.
     run_bytes: u64,
-    /// How often runs have had to stop, which halves the next ones each time.
+    /// The periods since runs began.
+    periods: u32,
+    /// How often in a row they have stopped soon, which halves the next ones each time.
     stops: u32,
 }
 
@@ -208,23 +213,25 @@ fn look_at_link(py: Python<'_>, weight: &Weight) -> PyResult<()> {
     let manager = &weight.home().manager;
     let read = || Ok((manager.stats(), manager.budget(Device(weight.device))?));
     let (stats, budget) = detached_in_order(py, read)?;
-    let (mut ahead, least) = (weight.home().ahead.lock(), budget / LEAST_RUN_SHARE);
+    let (mut ahead, usual) = (weight.home().ahead.lock(), budget / USUAL_RUN_SHARE);
     let moved = stats.bytes_to_device.saturating_sub(ahead.moved);
-    if ahead.run_bytes == 0 && moved < least {
-        let most = room_by_packing(&stats, budget).min(budget / MOST_RUN_SHARE);
-        ahead.run_bytes = most.unbounded_shr(ahead.stops).max(least);
-    } else if ahead.run_bytes > 0 && moved >= BUSY_RUNS * least {
-        (ahead.run_bytes, ahead.stops) = (0, ahead.stops.saturating_add(1));
+    ahead.periods = ahead.periods.saturating_add(1);
+    if ahead.run_bytes == 0 && moved < usual {
+        let room = room_by_packing(&stats, budget).unwrap_or(usual).min(budget / MOST_RUN_SHARE);
+        (ahead.run_bytes, ahead.periods) = (room.unbounded_shr(ahead.stops).max(1), 0);
+    } else if ahead.run_bytes > 0 && moved >= BUSY_RUNS * usual {
+        let stops = if ahead.periods < PROOF { ahead.stops.saturating_add(1) } else { 0 };
+        (ahead.run_bytes, ahead.stops) = (0, stops);
     }
     (ahead.moved, ahead.operations) = (stats.bytes_to_device, 0);
     Ok(())
 }
 
 /// Three quarters of what the plain pages would leave, if they were packed as well as the others.
-fn room_by_packing(stats: &Stats, budget: u64) -> u64 {
+fn room_by_packing(stats: &Stats, budget: u64) -> Option<u64> {
     let (plain, saved) = (stats.resident_bytes, stats.bytes_saved_on_device);
     let packed = budget.saturating_sub(plain) + saved;
-    (0.75 * plain as f64 * saved as f64 / packed.max(1) as f64) as u64
+    (saved > 0).then(|| (0.75 * plain as f64 * saved as f64 / packed as f64) as u64)
 }
 
 fn begin_run(py: Python<'_>, first: &Arc<Weight>) -> PyResult<Held> {

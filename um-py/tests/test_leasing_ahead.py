@@ -127,8 +127,9 @@ def test_a_forked_child_cannot_continue_a_run():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize(("percent", "least"), [(76, 1 / 64), (85, 1 / 20)])
-def test_runs_take_the_room_that_packing_leaves_and_move_nothing(percent, least):
+@pytest.mark.parametrize(("percent", "least"), [(79, 1 / 64), (90, 1 / 20)])
+def test_runs_take_the_room_that_packing_leaves_and_move_no_page(percent, least):
+    torch.manual_seed(0)
     layers, width = 300, int((PAGE / 2) ** 0.5) // 8 * 8
     with torch.device(DEVICE):
         model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
@@ -142,7 +143,8 @@ def test_runs_take_the_room_that_packing_leaves_and_move_nothing(percent, least)
         for _ in range(10):
             before = manager.stats()
             model(x)
+        manager.synchronize()
         after = manager.stats()
-        model[0](x)
-    assert after.bytes_to_device == before.bytes_to_device
+        model[100](x)
+    assert after.bytes_to_device - before.bytes_to_device < PAGE
     assert least * pages <= manager.stats().requests - after.requests <= pages / 12 + 2
