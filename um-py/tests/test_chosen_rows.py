@@ -61,6 +61,15 @@ def test_a_lookup_asks_for_the_pages_of_its_rows(table, plain, mode):
         assert manager.stats().bytes_to_device - before.bytes_to_device <= 3 * PAGE
 
 
+def test_a_few_embeddings_take_no_frame_if_they_are_in_a_file(table, plain):
+    table.weight._block.buffer.evict()
+    many = torch.arange(0, ROWS, 7, device=DEVICE)
+    for picks in (PICKS, PICKS.T.int(), PICKS[0, 1], many):
+        assert torch.equal(table(picks), plain(picks))
+        in_file = table.weight._block.buffer.read_only and picks is not many
+        assert (um.torch.manager_of(table).stats().resident_bytes == 0) == in_file
+
+
 def test_lookups_that_are_not_by_row_are_right(table, plain):
     mask = torch.arange(ROWS, device=DEVICE) % 1000 == 1
     for lookup in (lambda w: w[mask], lambda w: w.T[PICKS % COLUMNS], lambda w: w[:, PICKS % 7]):

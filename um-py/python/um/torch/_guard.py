@@ -52,6 +52,8 @@ _SET_DATA = Tensor.data.__set__
 _FLAG_VIEWS = frozenset([aten._conj.default, aten._neg_view.default])
 # A table of at most this many pages is leased whole, which needs no wait for the indices.
 _WHOLE_TABLE_PAGES = 2
+# Rows of a file are read on the host if they come to at most this share of a page.
+_FEW_ROWS_SHARE = 4
 
 RESTORE_FIRST = "call um.torch.restore(model) first"
 READ_ONLY = (
@@ -173,6 +175,26 @@ class PagedTensor(Tensor):
                 return site.lease_rows(table, rows, row_bytes), operand.plain
         return self._open()
 
+    def _embed_from_file(self, args: tuple[Any, ...]) -> Tensor | None:
+        """`embedding` of a few rows of a file. A lease would take a whole frame for each."""
+        indices, page = args[1], self._block.site.manager.page_size
+        if not (
+            self._block.buffer.read_only
+            and self._part.nbytes > _WHOLE_TABLE_PAGES * page
+            and self.ndim == 2
+            and self.is_contiguous()
+            and indices.dtype in (torch.int32, torch.int64)
+            and indices.device == self.device
+        ):
+            return None
+        count, width = self._geometry.shape
+        row_bytes = width * self.dtype.itemsize
+        if not 0 < indices.numel() * row_bytes <= page // _FEW_ROWS_SHARE:
+            return None
+        rows = _effects.rows_read(aten.embedding.default, args, count)
+        read = torch.frombuffer(self._part.read_rows(rows.tobytes(), row_bytes), dtype=self.dtype)
+        return read.view(*indices.shape, width).to(self.device, copy=True)
+
     # The tracer and dispatch modes may keep the tensors that they see.
     __torch_function__ = _core.Shortcut(
         _PURE,
@@ -198,6 +220,9 @@ class PagedTensor(Tensor):
             block = args[0]._block
             views = func(args[0]._geometry.over(block.twin), *args[1:], **kwargs)
             return _mapped(views, Tensor, lambda view: cls(block, Geometry.of(view)))
+        if func is aten.embedding.default and type(args[0]) is cls:
+            result = args[0]._embed_from_file(args)
+            return _run(func, args, kwargs) if result is None else result
         if func is aten.record_stream.default:
             # Work on that stream reaches the weight only under leases of its own.
             return None
