@@ -3,7 +3,7 @@
 
     pip install . torch transformers accelerate cupy-cuda13x
     python benches/frameworks.py
-    python benches/frameworks.py --cases fits 80 experts --rounds 5
+    python benches/frameworks.py --cases fits 80 experts --rounds 9
 
 It needs a GPU with 32 GB and no network, and allocates no managed memory. Decoding uses models of
 Llama-2-7B's and OLMoE's shapes with random bf16 weights, and reports the median round. The unpacked
@@ -114,8 +114,8 @@ def unchanged(name: str, program: Program, allocator: Callable[..., Any]) -> boo
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--tokens", type=int, default=24, help="the first eight are not timed")
-    parser.add_argument("--rounds", type=int, default=3, help="turns of the plain model and um's")
+    parser.add_argument("--tokens", type=int, default=20, help="the first eight are not timed")
+    parser.add_argument("--rounds", type=int, default=5, help="turns of the plain model and um's")
     parser.add_argument("--limit", type=int, default=240, help="seconds for each process")
     parser.add_argument("--rehearse", action="store_true", help="decode a tiny model on sim")
     parser.add_argument("--family", choices=FAMILIES, help=argparse.SUPPRESS)
