@@ -142,6 +142,15 @@ impl Buffer {
         detached(py, || self.bytes().check_writable())
     }
 
+    /// Whether the host limit could refuse a later part of the bytes, after taking an earlier one.
+    fn may_fill_host(&self, py: Python<'_>) -> bool {
+        let manager = &self.home().manager;
+        let stats = py.detach(|| manager.stats());
+        let needed = self.bytes().len() as u64 + 3 * manager.page_size();
+        let has_disk = self.0.file.is_some() || manager.spill_dir().is_some();
+        !has_disk && stats.host_bytes + stats.pinned_bytes + needed > manager.host_limit()
+    }
+
     /// Replaces the bytes with those at an address. No interrupt comes between erasing and copying.
     fn assign(&self, py: Python<'_>, address: usize) -> PyResult<()> {
         // SAFETY: the package passes the start of a contiguous array of this size, and holds it.

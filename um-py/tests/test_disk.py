@@ -33,6 +33,17 @@ def test_with_no_disk_a_refused_assignment_changes_nothing():
     assert not array.numpy().any()
 
 
+@pytest.mark.parametrize("shape", [(40, 1 << 18), (2, 5 << 20)])
+def test_a_long_assignment_near_the_host_limit_is_whole_or_refused(shape):
+    manager = um.Manager("32MiB", page_size="2MiB", host_limit="44MiB")
+    values = np.arange(10 << 20, dtype="u4").reshape(shape)
+    first, second = (manager.zeros(shape, "u4") for _ in range(2))
+    first[:] = values
+    with pytest.raises(um.OutOfMemoryError, match="limit"):
+        second[:] = 1
+    assert (first.numpy() == values).all() and not second.numpy().any()
+
+
 def test_a_new_npy_file_is_numpys_and_can_be_updated(tmp_path):
     manager, path = manager_of(16, host_limit=8 * PAGE), tmp_path / "result.npy"
     array = manager.create(path, VALUES.shape, "u4")

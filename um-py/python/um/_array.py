@@ -143,26 +143,31 @@ class Array:
             part = self._part(rows)
             part._assign(np.broadcast_to(items, part.shape))
 
-    def _pieces(self, items: NDArray[Any]) -> Iterator[tuple["Array", NDArray[Any]]]:
-        """Short parts, each with the same part of `items`, which has this array's shape."""
+    def _pieces(self, *outer: int) -> Iterator[tuple["Array", tuple[Any, ...]]]:
+        """Short parts, each with its NumPy index, which begins with `outer`."""
         if self.nbytes <= _PIECE_BYTES:
-            yield self, items
+            yield self, (*outer, ...)
         elif rows := _PIECE_BYTES // self._layout.row_bytes:
             for start in range(0, len(self), rows):
-                yield self._part(slice(start, start + rows)), items[start : start + rows]
+                yield self._part(slice(start, start + rows)), (*outer, slice(start, start + rows))
         else:
             for row in range(len(self)):
-                yield from self._part(row)._pieces(items[row])
+                yield from self._part(row)._pieces(*outer, row)
 
     def _assign(self, items: NDArray[Any]) -> None:
-        """After an interrupt, each item is the old one or the new."""
+        """After an interrupt, each item is the old one or the new. A refusal changes none."""
         self._buffer.check_writable()
-        for part, values in self._pieces(items):
+        if self.nbytes > _PIECE_BYTES and self._buffer.may_fill_host():
+            with self.write() as view:
+                for _, at in self._pieces():
+                    view[at] = items[at]
+            return
+        for part, at in self._pieces():
             if part._layout.prefix:
                 with part.write() as view:
-                    view[...] = values
+                    view[...] = items[at]
             elif part.nbytes:
-                dense = np.ascontiguousarray(values, self.dtype)
+                dense = np.ascontiguousarray(items[at], self.dtype)
                 part._buffer.assign(dense.ctypes.data)
 
     def _write_rows(self, rows: NDArray[np.int64], items: NDArray[Any]) -> None:
@@ -180,8 +185,8 @@ class Array:
     def numpy(self) -> NDArray[Any]:
         """A copy in ordinary host memory."""
         items = np.empty(self.shape, self.dtype)
-        for part, values in self._pieces(items):
-            layout = part._layout
+        for part, at in self._pieces():
+            layout, values = part._layout, items[at]
             raw = np.empty(part.nbytes, np.uint8) if layout.prefix else values
             part._buffer.copy_to(raw.ctypes.data)
             if layout.prefix and values.size:
