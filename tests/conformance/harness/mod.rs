@@ -58,9 +58,9 @@ pub fn pattern(len: usize, salt: u64) -> Vec<u64> {
     (first..first + len as u64).collect()
 }
 
-/// Items that pack to about half, and differ from page to page.
+/// Items that pack well at any page size, and differ from page to page.
 pub fn packable(len: usize) -> Vec<u64> {
-    (1..=len as u64).collect()
+    (0..len as u64).map(|at| 1 + at % 251).collect()
 }
 
 pub fn add_to(items: &mut [u64], amount: u64) {
