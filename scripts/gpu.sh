@@ -56,7 +56,12 @@ stage_torture() {
   return $failed
 }
 
-stage_bench() { $um bench --backend cuda --json >"$out/bench.json"; }
+# The cases that `packed` leaves.
+stage_bench() {
+  local cases=({read,kmeans,write,one-kernel}-1.25 {read,write}-2 gather-{uniform,zipf,scattered,sorted}
+    file-{registered,ring} read-4 fits lease alloc small-buffers)
+  $um bench --backend cuda --json --only "$(IFS=, && echo "${cases[*]}")" >"$out/bench.json"
+}
 
 # SPILL_DIR must be on a disk with 4 GiB free.
 stage_spill() { python3 benches/spill.py $um "${SPILL_DIR:-$scratch}" --backend cuda --budget "${SPILL_BUDGET:-512MiB}" --host-limit "${SPILL_LIMIT:-512MiB}" --passes 3; }
