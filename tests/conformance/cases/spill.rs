@@ -3,7 +3,7 @@
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, Instant};
 
-use um::{Builder, ErrorKind, Location, ManagedSlice, Stream};
+use um::{Backend, Builder, ErrorKind, Location, ManagedSlice, Stream};
 
 use crate::harness::*;
 
@@ -24,6 +24,7 @@ cases! {
     a_page_is_not_unpacked_under_its_own_write: PACKS,
     a_damaged_page_is_detected: EXACT,
     settings_that_cannot_spill_are_refused: ANY,
+    the_simulator_spills_in_huge_pages_if_it_has_room_for_enough: EXACT | UNIFIED,
 }
 
 const HOST: usize = 24;
@@ -359,5 +360,14 @@ fn settings_that_cannot_spill_are_refused(rig: &Rig) -> Outcome {
     let cramped = spilling(rig, &disk).host_limit(rig.bytes(3)).build();
     let why = if rig.has(needs::EXACT) { "too small to spill" } else { "cannot spill" };
     assert_fails(cramped, ErrorKind::InvalidInput, why);
+    Ok(())
+}
+
+fn the_simulator_spills_in_huge_pages_if_it_has_room_for_enough(_: &Rig) -> Outcome {
+    let disk = Disk::new();
+    let sim = |host: u64| Builder::new().backend(Backend::Sim).budget(32 << 20).host_limit(host);
+    assert_eq!(sim(32 << 20).spill_dir(disk.path()).build()?.page_size(), 2 << 20);
+    assert_eq!(sim(30 << 20).spill_dir(disk.path()).build()?.page_size(), 128 << 10);
+    assert_eq!(sim(32 << 20).build()?.page_size(), 128 << 10);
     Ok(())
 }
