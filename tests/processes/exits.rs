@@ -83,6 +83,18 @@ fn a_second_manager_gets_the_name_of_a_live_recording_which_stays_whole() {
 }
 
 #[test]
+fn a_hard_link_to_a_live_recording_does_not_empty_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, link] = ["run", "link"].map(|name| folder.path().join(name));
+    let first = recording_to(&path).unwrap();
+    lease(&first, 2000);
+    std::fs::hard_link(&path, &link).unwrap();
+    lease(&recording_to(&link).unwrap(), 3);
+    first.finish_recording().unwrap();
+    assert_eq!([leases_in(&path), leases_in(&link)], [2000, 3]);
+}
+
+#[test]
 fn a_path_that_we_used_before_may_be_another_process_s_by_now() {
     if let Some(path) = std::env::var_os(CHILD) {
         let manager = recording_to(path.as_ref()).unwrap();
