@@ -170,7 +170,7 @@ def main() -> None:
             recording(),
             *map(beyond_memory, [0, 1, 0x30301]),
             *map(heap, [0, 1]),
-            (HERE.parent / "um-lab/tests/data/packed-v2.umtrace").read_bytes(),
+            *(file.read_bytes() for file in sorted(HERE.parent.glob("um-lab/tests/data/*-v2.*"))),
         ],
     }
     seeds["pack"] = [b"\x09\0\x01" + (HERE.parent / "um-pack/tests/mixed-v1.packed").read_bytes()]
